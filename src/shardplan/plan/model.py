@@ -1,0 +1,229 @@
+"""The plan file's fields.
+
+Names of parameters, ops and modules are the model's own. Repeated blocks share an entry whose key
+has `*` or `{first..last}` in place of the block's number; see `shardplan.plan.names`.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from shardplan.config import Config
+
+FORMAT_VERSION = 1
+
+DimsMapping = list[list[NonNegativeInt]]
+Residency = Literal["per_use", "held", "accumulated"]
+CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Source(Record):
+    """Where the plan came from, so that `check` can make it again."""
+
+    config: str
+    """The config file, relative to the plan's folder, with forward slashes."""
+    overrides: list[str] = []
+    """The `--set key=value` arguments."""
+    random_seed: int | None = None
+    """The `--random` seed, for a plan that was drawn and not solved."""
+
+
+class Fingerprint(Record):
+    """The traced graph that the decisions refer to."""
+
+    digest: str
+    """A hash of every op, shape and connection."""
+    modules: dict[str, str]
+    """Per module path ("" is the model itself), a hash of the ops that it runs directly."""
+
+
+class MeshSpec(Record):
+    shape: Annotated[list[PositiveInt], Field(min_length=1, max_length=3)]
+    """Devices along each axis, outermost (slowest) first."""
+    data_axes: list[NonNegativeInt]
+    """The axes over which the ranks are fed different rows of the batch."""
+
+
+class Factor(Record):
+    """One factor of a dim that is a product, such as the heads of a fused QKV weight."""
+
+    size: PositiveInt
+    axes: list[NonNegativeInt]
+
+
+class Parameter(Record):
+    shape: list[NonNegativeInt]
+    dims_mapping: DimsMapping
+    """The layout that its op computes with."""
+    stored_dims_mapping: DimsMapping
+    """The layout that it rests in between steps, with its gradient and optimizer state."""
+    residency: Residency
+    """`per_use`: gathered for forward and again for backward (ZeRO-3). `held`: gathered once a
+    step, gradient reduced every micro-batch (ZeRO-2). `accumulated`: gathered and reduced once a
+    step (ZeRO-1, DDP)."""
+    factors: dict[str, list[Factor]] | None = None
+    """By dim number, only where an inner factor of that dim is split."""
+    trainable: bool = True
+    role: str = "other"
+    """Its layout in the field's words: replicated, column-parallel, row-parallel,
+    vocabulary-parallel or split."""
+
+
+class Schedule(Record):
+    """What becomes of results that backward needs. All others are kept on the device."""
+
+    recompute: list[str] = []
+    """Ops that run again in backward. `OP<N` is the change of layout of the op's Nth input."""
+    offload: list[str] = []
+    """Ops whose results wait in host memory."""
+
+
+class Memory(Record):
+    """Tensor bytes on one device, by kind."""
+
+    parameters: NonNegativeInt = 0
+    gradients: NonNegativeInt = 0
+    optimizer: NonNegativeInt = 0
+    gathered: NonNegativeInt = 0
+    """Parameters in the layout and precision that they are computed with."""
+    activations: NonNegativeInt = 0
+    temporary: NonNegativeInt = 0
+    """Activation gradients, collective buffers and scratch space."""
+
+
+class Time(Record):
+    """Where one step's seconds go. The parts add up to the step."""
+
+    compute_s: NonNegativeFloat = 0
+    recompute_s: NonNegativeFloat = 0
+    network_s: NonNegativeFloat = 0
+    """Communication that computation does not hide."""
+    offload_s: NonNegativeFloat = 0
+    """Waiting for the host link."""
+    optimizer_s: NonNegativeFloat = 0
+
+
+class Collective(Record):
+    """All collectives of one kind over the same axes in one step, on one device."""
+
+    kind: CollectiveKind
+    axes: list[NonNegativeInt]
+    count: NonNegativeInt
+    bytes: NonNegativeInt
+    """The sum of their whole buffers, as nccl-tests counts them."""
+    time_s: NonNegativeFloat
+
+
+class ModuleCost(Record):
+    """One step's cost of the ops that a module runs directly, summed over its repeats."""
+
+    repeats: PositiveInt
+    compute_s: NonNegativeFloat
+    recompute_s: NonNegativeFloat
+    network_s: NonNegativeFloat
+    """Its collectives' time, hidden or not."""
+    network_bytes: NonNegativeInt
+    state_bytes: NonNegativeInt
+    """Its parameters, gradients and optimizer state."""
+    activation_bytes: NonNegativeInt
+    """What it keeps on the device for backward, for one micro-batch."""
+    offloaded_bytes: NonNegativeInt
+    collectives: list[str] = []
+    """Such as "all_gather[0] x64": kind, mesh axes and count per step."""
+
+
+class Phase(Record):
+    """A stretch of the simulated step: one pass over one or more consecutive, like segments."""
+
+    name: str
+    kind: Literal["forward", "backward", "optimizer"]
+    micro_batch: Literal["first", "middle", "last"]
+    """`middle` stands for each micro-batch between the first and the last; a step of one
+    micro-batch has only `last`."""
+    segments: PositiveInt
+    time_s: NonNegativeFloat
+    compute_s: NonNegativeFloat
+    network_s: NonNegativeFloat
+    host_link_s: NonNegativeFloat
+    first_peak: Memory
+    """Memory at the worst moment of its first segment."""
+    last_peak: Memory
+    """Memory at the worst moment of its last segment."""
+
+
+class Estimate(Record):
+    cost_model: PositiveInt
+    """The version of the cost model. Estimates of different versions are not comparable."""
+    step_time_s: NonNegativeFloat
+    peak_memory_bytes: NonNegativeInt
+    """Tensor bytes at the worst moment on the worst device."""
+    flops: NonNegativeInt
+    """Matmul, convolution and attention FLOPs of one step over the cluster, less recomputation."""
+    recomputed_flops: NonNegativeInt
+    offloaded_bytes: NonNegativeInt
+    """Bytes that one device sends to the host in one step."""
+    host_memory_bytes: NonNegativeInt
+    """The most that one device holds on the host."""
+    network_bytes: NonNegativeInt
+    """The sum of `collectives[].bytes`."""
+    time: Time
+    memory: Memory
+    """What makes up the peak."""
+    collectives: list[Collective]
+    modules: dict[str, ModuleCost]
+    timeline: list[Phase]
+
+
+class Solver(Record):
+    status: Literal["optimal", "effort_limit", "recipe", "random"]
+    gap: Annotated[float, Field(ge=0, le=1)]
+    """(step time - proven bound) / step time."""
+
+
+class Baseline(Record):
+    """A hand recipe at its best settings, priced by the same simulator."""
+
+    name: str
+    settings: str
+    step_time_s: NonNegativeFloat
+    peak_memory_bytes: NonNegativeInt
+    fits: bool
+
+
+class Alternative(Record):
+    """Another way to split one op, with all other decisions left as they are."""
+
+    split: dict[str, list[NonNegativeInt]]
+    extra_time_s: float
+    extra_memory_bytes: int
+
+
+class Plan(Record):
+    """How to shard one model on one cluster, and what that is estimated to cost."""
+
+    format_version: Literal[1]
+    source: Source
+    config: Config
+    """The config with every default and preset filled in."""
+    graph: Fingerprint
+    mesh: MeshSpec
+    micro_batches: PositiveInt
+    pipeline_stages: Literal[1]
+    parameters: dict[str, Parameter]
+    ops: dict[str, dict[str, list[NonNegativeInt]]]
+    """Per op (`MODULE:OP`, or `MODULE:OP#2` for the second), the mesh axes that split each dim:
+    `out[0]` is dim 0 of its result, `in1[2]` dim 2 of its second input, `out[2.1]` the second
+    factor of a dim. An op that is not listed follows the layout of its main input."""
+    schedule: Schedule
+    ops_without_rule: list[str]
+    estimate: Estimate
+    solver: Solver
+    baselines: list[Baseline]
+    alternatives: dict[str, list[Alternative]] = {}
+    """The next best splits of each matmul, convolution, attention and embedding."""
