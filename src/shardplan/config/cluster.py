@@ -1,0 +1,221 @@
+"""The `[cluster]` table: a device preset, a size, and any figures that differ from the preset."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Generic, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from shardplan.config.devices import GBIT, GIB, PRESETS, preset_name
+from shardplan.config.units import Bandwidth, Bytes, Count, FlopRate, Seconds, format_bytes
+
+MAX_DEVICES = 1_048_576
+DEVICES_PER_SOCKET = 4
+CONTEXT_RESERVE_BYTES = 2 * GIB
+FRAGMENTATION_RESERVE = 0.06
+COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
+
+Efficiency = Annotated[float, Field(gt=0, le=1, strict=True)]
+Figure = TypeVar("Figure")
+
+_STRICT = ConfigDict(
+    frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
+)
+_BYTES: TypeAdapter[int] = TypeAdapter(Bytes)
+_COUNT: TypeAdapter[int] = TypeAdapter(Count)
+
+
+class _PerCollective(BaseModel, Generic[Figure]):
+    model_config = _STRICT
+
+    all_gather: Figure
+    reduce_scatter: Figure
+    all_reduce: Figure
+    all_to_all: Figure
+
+    def of(self, kind: str) -> Figure:
+        figure: Figure = getattr(self, kind)
+        return figure
+
+
+class CollectiveLatencies(_PerCollective[Seconds]):
+    """A time for each kind of collective."""
+
+
+class CollectiveEfficiencies(_PerCollective[Efficiency]):
+    """A share of the link's rate for each kind of collective."""
+
+
+class Cluster(BaseModel):
+    """The hardware that a plan is for. Only `device` is required: its preset fills in the rest."""
+
+    model_config = _STRICT
+
+    device: str
+    """The preset that supplies every figure not given."""
+    nodes: Count = 1
+    """Machines in the cluster."""
+    devices_per_node: Count
+    """Devices, and so ranks, on each machine."""
+    memory: Bytes
+    """Memory of one device, as its driver reports it."""
+    memory_limit: Bytes
+    """Tensor bytes that a plan may hold on one device; by default `memory` less a reserve."""
+    host_memory: Bytes
+    """Host memory of one node, for offload."""
+    price_per_device_hour: Annotated[float, Field(ge=0, strict=True)] | None = None
+    """What one device costs for an hour, in any currency."""
+
+    bf16_flops: FlopRate
+    """Peak dense rate of 16-bit matmuls."""
+    tf32_flops: FlopRate
+    """Peak dense TF32 rate, at which cuDNN runs fp32 convolutions."""
+    fp32_flops: FlopRate
+    """Peak rate of fp32 matmuls, without TF32."""
+    memory_bandwidth: Bandwidth
+    """Peak rate of device memory."""
+    intra_node_bandwidth: Bandwidth
+    """Link rate from one device to the others in its node, one direction."""
+    inter_node_bandwidth: Bandwidth
+    """Network rate of one whole node, one direction."""
+    host_bandwidth: Bandwidth
+    """Achieved rate of copies between one device and its host, one direction."""
+
+    matmul_efficiency: Efficiency
+    """Share of `bf16_flops` that a very large matmul sustains."""
+    fp32_matmul_efficiency: Efficiency
+    """Share of `fp32_flops` that a very large matmul sustains."""
+    matmul_half_rate_dim: Annotated[float, Field(ge=0, strict=True)]
+    """The length of one dim at which an otherwise large matmul runs at half rate."""
+    attention_efficiency: Efficiency
+    """Share of the peak rate that fused attention sustains going forward."""
+    attention_backward_efficiency: Efficiency
+    """Share of the peak rate that fused attention sustains going backward."""
+    memory_efficiency: Efficiency
+    """Share of `memory_bandwidth` that a streaming kernel sustains."""
+    launch_overhead: Seconds
+    """Fixed time of every kernel."""
+
+    intra_node_latency: CollectiveLatencies
+    """Fixed time of every collective."""
+    intra_node_step_latency: Seconds
+    """Time of each ring step inside a node."""
+    intra_node_efficiency: CollectiveEfficiencies
+    """Share of `intra_node_bandwidth` that a large collective over many devices sustains."""
+    switch_reduction_efficiency: Annotated[float, Field(ge=0, le=1, strict=True)]
+    """Buffer bytes per second of an all-reduce in the switch, over the link rate; 0 for none."""
+    cross_socket_efficiency: Efficiency
+    """Share of its rate that a collective keeps when it leaves a block of four devices."""
+    inter_node_latency: CollectiveLatencies
+    """Time added by each doubling of the nodes in a group."""
+    inter_node_efficiency: CollectiveEfficiencies
+    """Share of `inter_node_bandwidth` that a large collective sustains."""
+
+    @property
+    def devices(self) -> int:
+        return self.nodes * self.devices_per_node
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device == "cpu"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_preset(cls, given: Any) -> Any:
+        return _with_defaults(given) if isinstance(given, Mapping) else given
+
+    @field_validator("device")
+    @classmethod
+    def _name_the_preset(cls, name: str) -> str:
+        return preset_name(name)
+
+    @model_validator(mode="after")
+    def _limit_size(self) -> Self:
+        if self.devices > MAX_DEVICES:
+            raise ValueError(
+                f"{self.nodes:,} nodes of {self.devices_per_node:,} make {self.devices:,} "
+                f"devices; the limit is {MAX_DEVICES:,}"
+            )
+        return self
+
+
+def default_memory_limit(device: str, memory: int) -> int:
+    """`memory` less the reserve for the CUDA context, NCCL's buffers and fragmentation."""
+    if device == "cpu":
+        return memory
+    reserve = CONTEXT_RESERVE_BYTES + int(FRAGMENTATION_RESERVE * memory)
+    return memory - min(reserve, memory // 2)
+
+
+def cluster_notes(cluster: Cluster, given_keys: Collection[str]) -> list[str]:
+    """What a user should know about the figures, given which keys they wrote themselves."""
+    notes = []
+    if cluster.nodes > 1 and "inter_node_bandwidth" not in given_keys:
+        notes.append(
+            f"Assumed {cluster.inter_node_bandwidth / GBIT:g} Gbit/s of network per node, as is "
+            f"usual for {cluster.device}; set cluster.inter_node_bandwidth if yours differs."
+        )
+    if (
+        cluster.devices_per_node > DEVICES_PER_SOCKET
+        and cluster.cross_socket_efficiency < 1
+        and "cross_socket_efficiency" not in given_keys
+    ):
+        notes.append(
+            f"Assumed that collectives over more than {DEVICES_PER_SOCKET} PCIe devices keep "
+            f"{cluster.cross_socket_efficiency:.0%} of their rate, as on one published machine; "
+            "run `shardplan calibrate` or set cluster.cross_socket_efficiency."
+        )
+    usual_limit = default_memory_limit(cluster.device, cluster.memory)
+    limit, memory = format_bytes(cluster.memory_limit), format_bytes(cluster.memory)
+    if cluster.memory_limit > cluster.memory:
+        notes.append(
+            f"Warning: memory_limit {limit} is above the device's {memory}, so a plan that fits "
+            "the limit may run out of memory."
+        )
+    elif cluster.memory_limit > usual_limit:
+        notes.append(
+            f"Warning: memory_limit {limit} is above the default of {format_bytes(usual_limit)}, "
+            f"which leaves a reserve of the device's {memory} for the CUDA context, NCCL and "
+            "fragmentation; the run may run out of memory."
+        )
+    return notes
+
+
+def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    # A bad value gets a stand-in here, so that the only error reported is its own field's.
+    try:
+        device = preset_name(str(given.get("device")))
+    except ValueError:
+        device = "cpu"
+    preset = PRESETS[device]
+    filled = {"devices_per_node": preset.devices_per_node, **preset.figures, **given}
+    per_node = min(_parsed_or_one(_COUNT, filled["devices_per_node"]), MAX_DEVICES)
+    memory = _parsed_or_one(_BYTES, filled["memory"])
+    filled.setdefault("memory_limit", default_memory_limit(device, memory))
+    filled.setdefault("host_memory", preset.host_memory_per_device * per_node)
+    filled.setdefault("inter_node_bandwidth", preset.network_bandwidth_per_device * per_node)
+    for key, default in preset.figures.items():
+        if isinstance(default, Mapping) and key in given:
+            filled[key] = _for_each_collective(given[key], default)
+    return filled
+
+
+def _parsed_or_one(adapter: TypeAdapter[int], value: object) -> int:
+    try:
+        return adapter.validate_python(value)
+    except ValidationError:
+        return 1
+
+
+def _for_each_collective(given: object, default: Mapping[str, float]) -> object:
+    """A table overrides the kinds that it names; a single value overrides them all."""
+    if isinstance(given, Mapping):
+        return {**default, **given}
+    return given if isinstance(given, BaseModel) else dict.fromkeys(COLLECTIVES, given)

@@ -1,0 +1,152 @@
+"""How long a collective takes, from where its group lies on the nodes. See docs/clusters.md."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from shardplan.config.cluster import COLLECTIVES, DEVICES_PER_SOCKET, Cluster
+
+# NCCL opens fewer channels for few peers: n devices reach 1 - this / n of a large group's rate.
+_SMALL_GROUP_LOSS = 0.4
+# The two legs of a two-node tree overlap, but for this share of the shorter one.
+_TREE_EXPOSED_SHARE = 0.2
+# Ring steps per doubling at which a tree takes over. The two meet at eight devices.
+_TREE_STEPS_PER_LEVEL = 7 / 3
+
+
+@dataclass(frozen=True)
+class _Placement:
+    """The worst case over the groups that run side by side, as the step waits for the slowest."""
+
+    size: int
+    nodes: int
+    fewest_on_a_node: int
+    most_on_a_node: int
+    crosses_sockets: bool
+
+
+class Network:
+    """Collective times on one mesh, whose ranks lie row-major over the cluster's nodes."""
+
+    def __init__(self, cluster: Cluster, mesh_shape: tuple[int, ...]) -> None:
+        self._cluster = cluster
+        self._shape = mesh_shape
+        self._placements: dict[tuple[int, ...], _Placement] = {}
+        self._terms: dict[tuple[str, tuple[int, ...]], tuple[float, float]] = {}
+
+    def time(self, kind: str, axes: tuple[int, ...], nbytes: float) -> float:
+        """Seconds for one collective over `axes` together, while every other group runs its own.
+
+        `nbytes` is the whole buffer, as in nccl-tests; for all_to_all, one rank's buffer.
+        """
+        terms = self._terms.get((kind, axes))
+        if terms is None:
+            terms = self._terms[kind, axes] = self._latency_and_seconds_per_byte(kind, axes)
+        latency, seconds_per_byte = terms
+        transfer = nbytes * seconds_per_byte
+        # The root is the time to fill and drain a pipeline whose chunks grow with the buffer.
+        return latency + math.sqrt(latency * transfer) + transfer
+
+    def crosses_nodes(self, axes: tuple[int, ...]) -> bool:
+        """Whether any group along `axes` has ranks on more than one node."""
+        return self._placement(axes).nodes > 1
+
+    def _placement(self, axes: tuple[int, ...]) -> _Placement:
+        if axes not in self._placements:
+            self._placements[axes] = _place(self._shape, axes, self._cluster.devices_per_node)
+        return self._placements[axes]
+
+    def _latency_and_seconds_per_byte(
+        self, kind: str, axes: tuple[int, ...]
+    ) -> tuple[float, float]:
+        if kind not in COLLECTIVES:
+            raise ValueError(f"unknown collective {kind!r}")
+        group = self._placement(axes)
+        if group.size == 1:
+            return 0.0, 0.0
+        return self._latency(kind, group), self._seconds_per_byte(kind, group)
+
+    def _latency(self, kind: str, group: _Placement) -> float:
+        cluster = self._cluster
+        local = group.most_on_a_node
+        steps: float
+        if cluster.is_cpu:  # gloo has only rings and pairwise sends
+            steps = _passes(kind) * (group.size - 1)
+        elif kind == "all_to_all":  # a send to every peer, two under way at a time
+            steps = (group.size - 1) / 2
+        else:
+            steps = _passes(kind) * min(local - 1, _TREE_STEPS_PER_LEVEL * math.log2(local))
+        return (
+            cluster.intra_node_latency.of(kind)
+            + cluster.intra_node_step_latency * steps
+            + cluster.inter_node_latency.of(kind) * math.log2(group.nodes)
+        )
+
+    def _seconds_per_byte(self, kind: str, group: _Placement) -> float:
+        inside = self._inside_node(kind, group)
+        if group.nodes == 1:
+            return inside
+        cluster = self._cluster
+        # Each device brings its share of the node's network, so groups on one node divide it.
+        device_rate = (
+            cluster.inter_node_bandwidth
+            * cluster.inter_node_efficiency.of(kind)
+            / cluster.devices_per_node
+        )
+        if kind == "all_to_all":
+            return max(inside, (1 - group.fewest_on_a_node / group.size) / device_rate)
+        group_rate = device_rate * group.fewest_on_a_node
+        ring = max(inside, _ring_volume(kind, group.size) / group_rate)
+        if kind != "all_reduce" or group.nodes > 2 or cluster.is_cpu:
+            return ring
+        # Between two nodes a tree sends the buffer once each way, where a ring sends it twice.
+        shorter, longer = sorted((inside, 1 / group_rate))
+        return longer + _TREE_EXPOSED_SHARE * shorter
+
+    def _inside_node(self, kind: str, group: _Placement) -> float:
+        cluster = self._cluster
+        local = group.most_on_a_node
+        rate = cluster.intra_node_bandwidth * cluster.intra_node_efficiency.of(kind)
+        if not cluster.is_cpu:
+            rate *= 1 - _SMALL_GROUP_LOSS / local
+        if group.crosses_sockets:
+            rate *= cluster.cross_socket_efficiency
+        if kind == "all_to_all":
+            return (local - 1) / group.size / rate
+        ring = _ring_volume(kind, local) / rate
+        if kind == "all_reduce" and cluster.switch_reduction_efficiency:
+            in_switch = cluster.intra_node_bandwidth * cluster.switch_reduction_efficiency
+            return min(ring, 1 / in_switch)
+        return ring
+
+
+def _passes(kind: str) -> int:
+    return 2 if kind == "all_reduce" else 1
+
+
+def _ring_volume(kind: str, ranks: int) -> float:
+    """Bytes over each link of a ring, per byte of buffer."""
+    return _passes(kind) * (ranks - 1) / ranks
+
+
+def _place(shape: tuple[int, ...], axes: tuple[int, ...], per_node: int) -> _Placement:
+    # Groups are shifted copies of one another, so only where each starts in its node matters.
+    offsets, starts = [0], {0}
+    for axis, length in enumerate(shape):
+        stride = math.prod(shape[axis + 1 :])
+        if axis in axes:
+            offsets = [offset + index * stride for offset in offsets for index in range(length)]
+        else:
+            shifts = {index * stride % per_node for index in range(min(length, per_node))}
+            starts = {(start + shift) % per_node for start in starts for shift in shifts}
+
+    nodes, fewest, most, crosses_sockets = 1, len(offsets), 1, False
+    for start in starts:
+        seats = [divmod(start + offset, per_node) for offset in offsets]
+        ranks_by_node = Counter(node for node, _ in seats)
+        sockets = {(node, seat // DEVICES_PER_SOCKET) for node, seat in seats}
+        nodes = max(nodes, len(ranks_by_node))
+        fewest = min(fewest, *ranks_by_node.values())
+        most = max(most, *ranks_by_node.values())
+        crosses_sockets |= len(sockets) > len(ranks_by_node)
+    return _Placement(len(offsets), nodes, fewest, most, crosses_sockets)

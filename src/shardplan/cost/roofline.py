@@ -1,0 +1,58 @@
+"""How long one kernel takes, from its arithmetic and its memory traffic. See docs/clusters.md."""
+
+from shardplan.config.cluster import Cluster
+
+_HALF_PRECISION = frozenset({"bfloat16", "float16"})
+# Convolutions are implicit matmuls that also pay for halos and layout changes.
+_CONVOLUTION_SHARE_OF_MATMUL = 0.6
+
+
+class Roofline:
+    """Kernel times on one of the cluster's devices."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._launch_overhead = cluster.launch_overhead
+        self._memory_rate = cluster.memory_bandwidth * cluster.memory_efficiency
+        self._half_rate_dim = cluster.matmul_half_rate_dim
+
+        half_matmul = cluster.bf16_flops * cluster.matmul_efficiency
+        full_matmul = cluster.fp32_flops * cluster.fp32_matmul_efficiency
+        # By default torch lets cuDNN use TF32, but not cuBLAS.
+        tf32_matmul = cluster.tf32_flops * cluster.matmul_efficiency
+        full_convolution = full_matmul if cluster.is_cpu else tf32_matmul
+        # The CPU attention kernel gains nothing from 16-bit inputs.
+        half_attention = cluster.fp32_flops if cluster.is_cpu else cluster.bf16_flops
+
+        def rates(matmul: float, convolution: float, attention: float) -> dict[str, float]:
+            return {
+                "matmul": matmul,
+                "convolution": convolution * _CONVOLUTION_SHARE_OF_MATMUL,
+                "attention": attention * cluster.attention_efficiency,
+                "attention_backward": attention * cluster.attention_backward_efficiency,
+                "memory": cluster.fp32_flops,
+            }
+
+        self._half_rates = rates(half_matmul, half_matmul, half_attention)
+        self._full_rates = rates(full_matmul, full_convolution, cluster.fp32_flops)
+
+    def kernel_time(
+        self,
+        kind: str,
+        flops: float,
+        nbytes: float,
+        dtype: str,
+        gemm: tuple[float, float, float, float] | None = None,
+    ) -> float:
+        """Seconds for a kernel that executes `flops` and reads and writes `nbytes` in all.
+
+        `kind` is matmul, convolution, attention, attention_backward or memory. `gemm` is the
+        (batch, m, n, k) of a matmul or convolution; without it the shape is taken to be large.
+        """
+        rates = self._half_rates if dtype in _HALF_PRECISION else self._full_rates
+        arithmetic = flops / rates[kind]
+        if gemm is not None and flops and kind in ("matmul", "convolution"):
+            _, m, n, k = gemm
+            # Partly filled tiles, and each tile's prologue and epilogue, grow with the faces of
+            # the m x n x k box, while useful work grows with its volume.
+            arithmetic *= 1 + self._half_rate_dim * (1 / m + 1 / n + 1 / k)
+        return max(arithmetic, nbytes / self._memory_rate) + self._launch_overhead
