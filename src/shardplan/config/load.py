@@ -1,0 +1,173 @@
+"""Makes a `Config` from a config file, its cluster file and `--set` overrides."""
+
+import copy
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from shardplan.config.cluster import cluster_notes
+from shardplan.config.model import MODEL_SOURCES, Config
+from shardplan.config.problems import KeyPath, first_problem, format_key
+from shardplan.config.toml import Override, TomlFile, parse_override, read_toml
+from shardplan.config.units import TYPED_BY_HAND
+from shardplan.config.values import flatten_pins
+from shardplan.errors import InputError
+
+_REFERENCE_KEYS = [("model", name) for name in ("factory", "inputs", "transform", "loss")]
+_PATH_KEYS = [("model", "hf"), ("cluster", "file"), *_REFERENCE_KEYS]
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    config: Config
+    directory: Path
+    """The config's folder, which the paths in it are relative to."""
+    notes: list[str]
+    """Assumptions that the user should hear of."""
+    overrides: list[str] = field(default_factory=list)
+    """The overrides as a plan records them: with no absolute paths."""
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> LoadedConfig:
+    """Reads and checks a config. Any fault is one `InputError` that names its place."""
+    file = read_toml(Path(path), "config")
+    directory = Path(path).parent.resolve()
+    changes = [parse_override(text) for text in overrides]
+
+    data = copy.deepcopy(file.data)
+    _flatten_pins_in(data, file)
+    for change in changes:
+        _apply_override(data, change)
+    for section, name in _PATH_KEYS:
+        if isinstance(data.get(section), dict) and name in data[section]:
+            data[section][name] = _portable((section, name), data[section][name], directory)
+    cluster_file = _read_cluster_file(data, file)
+    inherited = _merge_cluster_file(data, cluster_file) if cluster_file else {}
+
+    try:
+        config = Config.model_validate(data, context=TYPED_BY_HAND)
+    except ValidationError as error:
+        key, problem = first_problem(error, Config)
+        if cluster_file and key[:2] in inherited:
+            raise InputError(f"{cluster_file.place(inherited[key[:2]])}: {problem}") from None
+        raise InputError(f"{_place(key, file, changes)}: {problem}") from None
+    return LoadedConfig(
+        config,
+        directory,
+        notes=cluster_notes(config.cluster, set(data["cluster"])),
+        overrides=[_portable_override(change, directory) for change in changes],
+    )
+
+
+def _place(key: KeyPath, file: TomlFile, changes: Sequence[Override]) -> str:
+    """The override that `key` came from, or else its line in the file."""
+    for change in reversed(changes):
+        sets_key = key[: len(change.key)] == change.key
+        makes_table = len(key) == 1 and key[0] == change.key[0] and key[0] not in file.data
+        adds_source = key == ("model",) == change.key[:1] and change.key[-1] in MODEL_SOURCES
+        if sets_key or makes_table or adds_source:
+            return f"{file.path} with --set {change.text}"
+    return file.place(key)
+
+
+def _flatten_pins_in(data: dict[str, Any], file: TomlFile) -> None:
+    """Gives each pin its whole name, so that an override replaces it however it was written."""
+    search = data.get("search")
+    if isinstance(search, dict) and "pin" in search:
+        try:
+            search["pin"] = flatten_pins(search["pin"])
+        except ValueError as error:
+            raise InputError(f"{file.place(('search', 'pin'))}: search.pin: {error}") from None
+
+
+def _apply_override(data: dict[str, Any], change: Override) -> None:
+    table = data
+    for depth, name in enumerate(change.key[:-1], 1):
+        table = table.setdefault(name, {})
+        if not isinstance(table, dict):
+            raise InputError(
+                f"--set {change.text}: {format_key(change.key[:depth])} is a value, not a table "
+                "of keys; set it whole"
+            )
+    if change.value is not None:
+        table[change.key[-1]] = copy.deepcopy(change.value)
+    elif table.pop(change.key[-1], None) is None:
+        raise InputError(
+            f"--set {change.text}: an empty value removes a key, but the config has no "
+            f"{format_key(change.key)}; give a value"
+        )
+
+
+def _portable(key: KeyPath, value: Any, directory: Path) -> Any:
+    """`value` with its paths, if `key` holds any, relative to `directory` and with `/`."""
+    if isinstance(value, dict):
+        return {name: _portable((*key, name), item, directory) for name, item in value.items()}
+    if key not in _PATH_KEYS or not isinstance(value, str) or not value.isprintable():
+        return value
+    location, function = value.strip().replace("\\", "/"), ""
+    if key in _REFERENCE_KEYS and ":" in location:
+        location, name = location.rsplit(":", 1)
+        function = f":{name}"
+    expanded = Path(os.path.expanduser(location))
+    if expanded.is_absolute():
+        # The last part may be a link whose name matters, as config.json is in the hub's cache.
+        target = Path(os.path.realpath(expanded.parent), expanded.name)
+        location = Path(os.path.relpath(target, directory)).as_posix()
+        if key == ("model", "hf") and not location.startswith("."):
+            location = f"./{location}"  # so that it cannot pass for a hub id
+    return location + function
+
+
+def _portable_override(change: Override, directory: Path) -> str:
+    value = _portable(change.key, change.value, directory)
+    return change.text if value == change.value else f"{'.'.join(change.key)}={_to_toml(value)}"
+
+
+def _to_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{_to_toml(name)} = {_to_toml(item)}" for name, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_to_toml, value)) + "]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _read_cluster_file(data: dict[str, Any], file: TomlFile) -> TomlFile | None:
+    cluster = data.get("cluster")
+    if not isinstance(cluster, dict) or "file" not in cluster:
+        return None
+    location, place = cluster.pop("file"), file.place(("cluster", "file"))
+    if not isinstance(location, str):
+        raise InputError(f"{place}: cluster.file: expected a path in quotes, got {location!r}")
+    path = file.path.parent / location
+    if not os.path.exists(path):
+        raise InputError(
+            f"{place}: cluster.file: there is no {path}; the path is relative to the config"
+        )
+    return read_toml(path, "cluster")
+
+
+def _merge_cluster_file(data: dict[str, Any], file: TomlFile) -> dict[KeyPath, KeyPath]:
+    """Fills `[cluster]` from `file`. Returns where in the file each key that it took is."""
+    figures: dict[str, Any] = dict(file.data)
+    table: KeyPath = ()
+    if isinstance(figures.get("cluster"), dict):
+        if outside := [name for name in figures if name != "cluster"]:
+            raise InputError(
+                f"{file.place((outside[0],))}: {outside[0]} is outside [cluster], and a cluster "
+                "file holds nothing else; move or remove it"
+            )
+        figures, table = figures["cluster"], ("cluster",)
+    if "file" in figures:
+        raise InputError(
+            f"{file.place((*table, 'file'))}: a cluster file cannot name another; "
+            "copy that file's keys into it"
+        )
+    inherited = [name for name in figures if name not in data["cluster"]]
+    data["cluster"] = figures | data["cluster"]
+    return {("cluster", name): (*table, name) for name in inherited}

@@ -1,0 +1,258 @@
+"""The config's keys, their defaults, and the checks between them."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from shardplan.config.cluster import Cluster
+from shardplan.config.problems import KeyProblem
+from shardplan.config.units import Count, parse_count
+from shardplan.config.values import (
+    MAX_MESH_AXES,
+    check_axes,
+    check_json_value,
+    flatten_pins,
+    hyphenated,
+    one_of,
+    parse_dims_mapping,
+    parse_mesh,
+)
+
+Masking = Literal["none", "padded", "packed"]
+Precision = Literal["bf16-mixed", "bf16", "fp32"]
+Optimizer = Literal["adamw", "adam", "sgd", "sgd-momentum", "adamax", "adagrad", "rmsprop"]
+Recompute = Literal["auto", "none", "full", "selective"]
+
+MODEL_SOURCES = ("hf", "hf_type", "factory")
+
+
+def _check_reference(reference: str) -> str:
+    if not re.fullmatch(r".+:[^\W\d][\w.]*", reference):
+        raise ValueError(
+            f'expected "file.py:function" or "package.module:function", got {reference!r}'
+        )
+    return reference
+
+
+def _parse_stages(value: object) -> int | str:
+    return "auto" if hyphenated(value) == "auto" else parse_count(value)
+
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Reference = Annotated[Text, AfterValidator(_check_reference)]
+Pin = Annotated[list[list[int]], BeforeValidator(parse_dims_mapping)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class ModelSpec(Section):
+    """Where the model comes from. Paths are relative to the config's folder."""
+
+    hf: Text | None = None
+    """A Hugging Face hub id, folder or config.json."""
+    hf_type: Text | None = None
+    """A Hugging Face model type, built from `args` alone."""
+    task: Annotated[Text, BeforeValidator(hyphenated)] | None = None
+    """The Hugging Face head, such as causal-lm. Inferred when absent."""
+    factory: Reference | None = None
+    """`build(**args) -> nn.Module`."""
+    inputs: Reference | None = None
+    """`inputs(batch_size[, seq_len]) -> dict` of forward's keyword arguments."""
+    transform: Reference | None = None
+    """`wrap(model) -> model`, applied before tracing."""
+    loss: Reference | None = None
+    """`loss(output, batch) -> scalar`, where forward does not return one."""
+    trust_remote_code: bool = False
+    """Whether a Hugging Face repository's own Python code may run."""
+    args: Annotated[dict[str, Any], AfterValidator(check_json_value)] = {}
+    """Hugging Face config fields, or the factory's arguments."""
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        given = [name for name in MODEL_SOURCES if getattr(self, name) is not None]
+        if not given:
+            raise ValueError('give one of hf, hf_type or factory, such as hf_type = "llama"')
+        if len(given) > 1:
+            raise ValueError(
+                f"{' and '.join(given)} are set together, but a model has one source; keep one "
+                "(on the command line, `--set model.KEY=` with no value removes a key)"
+            )
+        if self.factory and not self.inputs:
+            raise KeyProblem(
+                ("inputs",),
+                'a factory needs example inputs; add inputs = "file.py:function", a function '
+                "of the batch size that returns forward's keyword arguments",
+            )
+        for name in ("task", "trust_remote_code"):
+            if self.factory and getattr(self, name):
+                raise KeyProblem((name,), "applies to Hugging Face models only; remove it")
+        return self
+
+
+class Batch(Section):
+    global_size: Count
+    """Samples per optimizer step, over the whole cluster."""
+    seq_len: Count | None = None
+    """The longest sequence that the plan must hold."""
+    micro_batches: Count | None = None
+    """Per data rank and step. Searched when absent."""
+    masking: Annotated[Masking, one_of(Masking)] = "none"
+
+    @model_validator(mode="after")
+    def _check_micro_batches(self) -> Self:
+        if self.micro_batches and self.global_size % self.micro_batches:
+            raise KeyProblem(
+                ("micro_batches",),
+                f"{self.micro_batches} does not divide global_size = {self.global_size}; "
+                "choose a divisor, or remove the key to have it searched",
+            )
+        return self
+
+
+class Train(Section):
+    precision: Annotated[Precision, one_of(Precision)] = "bf16-mixed"
+    """By default fp32 on a cpu cluster, and bf16-mixed on any other."""
+    optimizer: Annotated[Optimizer, one_of(Optimizer)] = "adamw"
+    compile: bool = False
+
+
+class Search(Section):
+    mesh: Annotated[list[int], BeforeValidator(parse_mesh)] | None = None
+    """Devices along each axis, outermost (slowest) first. Searched when absent."""
+    recompute: Annotated[Recompute, one_of(Recompute)] = "auto"
+    offload: bool = True
+    """Whether activations may wait in host memory."""
+    offload_optimizer: bool = False
+    pipeline_stages: Annotated[int | Literal["auto"], BeforeValidator(_parse_stages)] = 1
+    effort: Annotated[float, Field(gt=0)] = 1.0
+    """Scales how much work the solver may do."""
+    pin: Annotated[dict[str, Pin], BeforeValidator(flatten_pins)] = {}
+    """Per parameter name or glob, the dims_mapping that its op computes with."""
+
+    @model_validator(mode="after")
+    def _check_pins(self) -> Self:
+        for name, mapping in self.pin.items():
+            check_axes(("pin", name), mapping, len(self.mesh) if self.mesh else MAX_MESH_AXES)
+        return self
+
+
+class Recipe(Section):
+    """A hand-written layout, to price and apply in place of a search."""
+
+    dp_replicate: Count = 1
+    dp_shard: Count = 1
+    tp: Count = 1
+    cp: Count = 1
+    pp: Count = 1
+    ep: Count = 1
+    """Carved out of the other axes, so not part of their product."""
+    sequence_parallel: bool = False
+    zero_stage: Annotated[Literal[1, 2, 3], BeforeValidator(parse_count)] = 3
+    """What is sharded over `dp_shard`."""
+    virtual_stages: Count = 1
+
+    @property
+    def mesh_shape(self) -> list[int]:
+        """The degrees above 1, outermost first."""
+        degrees = (self.dp_replicate, self.dp_shard, self.cp, self.tp)
+        return [degree for degree in degrees if degree > 1] or [1]
+
+
+class Config(Section):
+    model: ModelSpec
+    batch: Batch
+    cluster: Cluster
+    train: Train = Field(default_factory=Train, validate_default=True)
+    search: Search = Field(default_factory=Search)
+    recipe: Recipe | None = None
+
+    @field_validator("train")
+    @classmethod
+    def _default_to_fp32_on_cpu(cls, train: Train, info: ValidationInfo) -> Train:
+        cluster = info.data.get("cluster")
+        if cluster and cluster.is_cpu and "precision" not in train.model_fields_set:
+            return train.model_copy(update={"precision": "fp32"})
+        return train
+
+    @model_validator(mode="after")
+    def _check_sections_agree(self) -> Self:
+        _refuse_unbuilt(self)
+        if self.search.mesh and (product := math.prod(self.search.mesh)) != self.cluster.devices:
+            raise KeyProblem(
+                ("search", "mesh"),
+                f"{self.search.mesh} multiplies to {product}, but {_devices(self.cluster)}; "
+                "change one, or remove the mesh to have it searched",
+            )
+        if self.recipe:
+            _check_recipe(self.recipe, self)
+        return self
+
+
+def _refuse_unbuilt(config: Config) -> None:
+    """These keys are accepted, but only at their defaults."""
+    for section_name, name in [
+        ("train", "compile"),
+        ("search", "offload_optimizer"),
+        ("search", "pipeline_stages"),
+        ("recipe", "cp"),
+        ("recipe", "pp"),
+        ("recipe", "ep"),
+        ("recipe", "virtual_stages"),
+    ]:
+        if section := getattr(config, section_name):
+            value, default = getattr(section, name), type(section).model_fields[name].default
+            if value != default:
+                message = f"{value} is not supported yet; remove the key or set it to {default}"
+                raise KeyProblem((section_name, name), message.lower())
+
+
+def _devices(cluster: Cluster) -> str:
+    return (
+        f"the cluster has {cluster.devices} devices "
+        f"(nodes = {cluster.nodes}, devices_per_node = {cluster.devices_per_node})"
+    )
+
+
+def _check_recipe(recipe: Recipe, config: Config) -> None:
+    degrees = recipe.model_dump(include={"dp_replicate", "dp_shard", "tp", "cp", "pp"})
+    if (product := math.prod(degrees.values())) != config.cluster.devices:
+        listed = " x ".join(f"{name} = {degree}" for name, degree in degrees.items())
+        raise KeyProblem(
+            ("recipe",),
+            f"{listed} multiply to {product}, but {_devices(config.cluster)}; make them equal",
+        )
+    mesh = config.search.mesh
+    if mesh and ([size for size in mesh if size > 1] or [1]) != recipe.mesh_shape:
+        raise KeyProblem(
+            ("search", "mesh"),
+            f"{mesh} contradicts the recipe, whose mesh is {recipe.mesh_shape}; remove one",
+        )
+    if config.search.pin:
+        raise KeyProblem(
+            ("search", "pin"), "a recipe fixes every layout; remove the pins or the recipe"
+        )
+    data_ranks = recipe.dp_replicate * recipe.dp_shard
+    micro_batches = config.batch.micro_batches or 1
+    if config.batch.global_size % (data_ranks * micro_batches):
+        each = f" with {micro_batches} micro-batches each" if micro_batches > 1 else ""
+        raise KeyProblem(
+            ("batch", "global_size"),
+            f"{config.batch.global_size} samples do not divide over the recipe's {data_ranks} "
+            f"data ranks{each}; use a multiple of {data_ranks * micro_batches}",
+        )

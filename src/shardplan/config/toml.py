@@ -1,0 +1,139 @@
+"""Reads TOML files and `--set` arguments, with errors that name the place."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardplan.config.problems import MAX_NESTING, TOO_DEEP, KeyPath, is_nested_too_deep
+from shardplan.errors import InputError
+from shardplan.files import read_text
+
+MAX_CONFIG_BYTES = 2**20
+
+_KEY_PART = re.compile(r""""[^"\n]*"|'[^'\n]*'|[^\s.="'\[\]#]+""")
+_DOTTED_KEY = rf"(?:{_KEY_PART.pattern})(?:[ \t]*\.[ \t]*(?:{_KEY_PART.pattern}))*"
+_TABLE_LINE = re.compile(rf"\s*\[\s*({_DOTTED_KEY})\s*\]\s*(?:#.*)?")
+_ASSIGNMENT = re.compile(rf"\s*({_DOTTED_KEY})\s*=(.*)", re.DOTALL)
+# tomllib takes quadratic time over the parts of one dotted key.
+_ENDLESS_KEY = re.compile(rf"(?:\.[ \t]*(?:{_KEY_PART.pattern})[ \t]*){{{4 * MAX_NESTING}}}")
+
+_SYNTAX_HINTS = {
+    "[\u201c\u201d\u201e\u2018\u2019]": 'replace the curly quotes with straight ones (")',
+    "[\u00a0\u200b\u202f\ufeff]": "the line holds an invisible or no-break space; retype it",
+    "[\u2013\u2212]": "replace the long dash with a plain minus (-)",
+    r'"[^"]*\\': "write paths with forward slashes",
+    r"=\s*(True|False|TRUE|FALSE)\b": "write true and false in lower case",
+    r"=\s*(None|null)\b": "TOML has no null; leave the key out",
+    r"^\s*[\w-]+\s*:|^\s*\{": "a config is TOML: write key = value",
+    r"^[^\"'=]*\*[^\"'=]*=": "put a name with * in quotes",
+    r"=\s*(?!true|false)([A-Za-z]|[\d.]+(,| *[A-Za-z]))": "put the value in quotes",
+}
+
+
+@dataclass(frozen=True)
+class TomlFile:
+    path: Path
+    text: str
+    data: dict[str, Any]
+
+    def place(self, key: KeyPath) -> str:
+        """The file, and the line that sets `key` or else the nearest table around it."""
+        table: KeyPath = ()
+        place, longest = str(self.path), 0
+        wanted = _dotted(key)
+        for number, line in enumerate(self.text.split("\n"), 1):
+            if header := _TABLE_LINE.fullmatch(line):
+                found = table = _split_key(header[1])
+            elif assignment := _ASSIGNMENT.fullmatch(line):
+                found = table + _split_key(assignment[1])
+            else:
+                continue
+            if wanted.startswith(_dotted(found)) and len(found) > longest:
+                place, longest = f"{self.path}, line {number}", len(found)
+        return place
+
+
+@dataclass(frozen=True)
+class Override:
+    """One `--set key=value`. A value of None removes the key."""
+
+    text: str
+    key: tuple[str, ...]
+    value: Any
+
+
+def read_toml(path: Path, what: str) -> TomlFile:
+    text = read_text(path, what, MAX_CONFIG_BYTES)
+    try:
+        return TomlFile(path, text, _parse(text))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}, {_describe_syntax_error(error, text)}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def parse_override(text: str) -> Override:
+    assignment = _ASSIGNMENT.fullmatch(text)
+    if assignment is None:
+        raise InputError(f"--set {text}: expected key=value, such as batch.global_size=64")
+    key = _split_key(assignment[1])
+    if key[:2] == ("search", "pin") and len(key) > 2:
+        key = ("search", "pin", ".".join(key[2:]))
+    try:
+        if len(key) > MAX_NESTING:
+            raise ValueError(TOO_DEEP)
+        return Override(text, key, _parse_value(assignment[2].strip()))
+    except ValueError as error:
+        raise InputError(f"--set {text}: {error}") from None
+
+
+def _parse_value(text: str) -> Any:
+    if not text:
+        return None
+    if "\n" in text or not text.replace("\t", " ").isprintable():
+        raise ValueError("the value must be one line of printable text")
+    # As a bare string, Python's "False" would reach a factory and count as true.
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        return _parse(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        if text[0] in "[{\"'\u201c\u2018":
+            raise ValueError("not a valid TOML value; check its brackets and quotes") from None
+        return text
+
+
+def _parse(text: str) -> dict[str, Any]:
+    if _ENDLESS_KEY.search(text):
+        raise ValueError(TOO_DEEP)
+    try:
+        data = tomllib.loads(text)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    if is_nested_too_deep(data):
+        raise ValueError(TOO_DEEP)
+    return data
+
+
+def _describe_syntax_error(error: tomllib.TOMLDecodeError, text: str) -> str:
+    lines = text.rstrip("\n").split("\n")
+    reason, _, position = str(error).rpartition(" (at ")
+    at_line = re.match(r"line (\d+)", position)
+    number = min(int(at_line[1]), len(lines)) if at_line else len(lines)
+    line = lines[number - 1].strip()[:120]
+    hints = (hint for pattern, hint in _SYNTAX_HINTS.items() if re.search(pattern, line))
+    if re.search("overwrite|twice", reason):
+        hint = "it is given twice; keep one"
+    else:
+        hint = next(hints, "check its quotes and brackets")
+    return f"line {number}: not valid TOML ({reason[0].lower()}{reason[1:]}) in `{line}`; {hint}"
+
+
+def _split_key(dotted: str) -> tuple[str, ...]:
+    return tuple(part.strip("\"'") for part in _KEY_PART.findall(dotted))
+
+
+def _dotted(key: KeyPath) -> str:
+    return "".join(f"{part}." for part in key)

@@ -1,0 +1,117 @@
+"""Reads text as people and their tools save it, and writes files without risking the old ones."""
+
+import codecs
+import contextlib
+import os
+import re
+import secrets
+import shutil
+from pathlib import Path
+
+from shardplan.errors import InputError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_ENCODING_BY_MARK = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_CONFLICT_MARKER = re.compile(r"^(?:<{7}|>{7}|\|{7}|={7}$)(?: |$)", re.MULTILINE)
+
+
+def read_text(path: str | Path, what: str, max_bytes: int) -> str:
+    """The text of the file at `path`. `what` names its kind in errors, such as "config"."""
+    if os.path.isdir(path):
+        raise InputError(f"{path}: this is a folder; give the path of a {what} file")
+    try:
+        with open(path, "rb") as file:
+            data = file.read(max_bytes + 1)
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such {what} file") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot read the {what} file: {_reason(error)}") from None
+    if len(data) > max_bytes:
+        raise InputError(
+            f"{path}: too large for a {what} file (the limit is {max_bytes:,} bytes); "
+            "check that it is the right file"
+        )
+    return decode_text(data, str(path))
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """`data` as text with LF line ends and no byte order mark."""
+    encoding = _detect_encoding(data)
+    not_text = InputError(f"{name}: this is a binary file, not text; check the path")
+    if encoding == "utf-8" and b"\0" in data:
+        raise not_text
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{name}, line {line}: not valid {encoding.upper()} text; save the file as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise not_text
+    return normalize_text(text, name)
+
+
+def normalize_text(text: str, name: str) -> str:
+    """Drops a byte order mark, makes line ends LF, and refuses an unresolved merge."""
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if marker := _CONFLICT_MARKER.search(text):
+        line = text.count("\n", 0, marker.start()) + 1
+        raise InputError(
+            f"{name}, line {line}: a merge-conflict marker ({marker[0].strip()}); "
+            "resolve the conflict, or make the file again"
+        )
+    return text
+
+
+def _detect_encoding(data: bytes) -> str:
+    for mark, encoding in _ENCODING_BY_MARK.items():
+        if data.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows in the zero byte of each ASCII character.
+    head = data[:256]
+    even_zeros, odd_zeros = head[0::2].count(0), head[1::2].count(0)
+    if abs(even_zeros - odd_zeros) > len(head) // 4:
+        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
+    return "utf-8"
+
+
+def write_atomically(path: str | Path, text: str) -> None:
+    """Writes UTF-8 with LF line ends. On any failure, an existing file stays as it was."""
+    if os.path.isdir(path):
+        raise InputError(f"{path}: this is a folder; give the path of a file to write")
+    try:
+        data = text.encode()
+        if os.path.exists(path) and not os.path.isfile(path):
+            # A pipe or a device such as /dev/stdout must be written to, not replaced.
+            Path(path).write_bytes(data)
+        else:
+            _replace(Path(os.path.realpath(path)), data)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot write the file: {_reason(error)}") from None
+
+
+def _replace(target: Path, data: bytes) -> None:
+    if not target.parent.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".shardplan-{secrets.token_hex(6)}.tmp")
+    try:
+        with open(scratch, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, scratch)
+        os.replace(scratch, target)
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+def _reason(error: Exception) -> str:
+    return (getattr(error, "strerror", None) or str(error)).lower()

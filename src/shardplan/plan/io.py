@@ -1,0 +1,147 @@
+"""Writes a plan with one decision a line, and reads one back with every field checked."""
+
+import contextlib
+import json
+import reprlib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from shardplan.config import Config
+from shardplan.config.problems import KeyPath, KeyProblem, first_problem, format_key
+from shardplan.config.values import parse_dims_mapping
+from shardplan.errors import InputError
+from shardplan.files import normalize_text, read_text, write_atomically
+from shardplan.plan.consistency import check_consistency
+from shardplan.plan.json_text import REPAIR, line_of, parse_json
+from shardplan.plan.model import FORMAT_VERSION, Plan
+
+MAX_PLAN_BYTES = 64 * 2**20
+SIGNIFICANT_DIGITS = 6
+
+_ONE_ENTRY_A_LINE = {
+    (),
+    ("source",),
+    ("config",),
+    *(("config", section) for section in Config.model_fields),
+    ("config", "model", "args"),
+    ("config", "search", "pin"),
+    ("graph",),
+    ("graph", "modules"),
+    ("parameters",),
+    ("ops",),
+    ("schedule",),
+    ("schedule", "recompute"),
+    ("schedule", "offload"),
+    ("ops_without_rule",),
+    ("estimate",),
+    ("estimate", "collectives"),
+    ("estimate", "modules"),
+    ("estimate", "timeline"),
+    ("baselines",),
+    ("alternatives",),
+}
+
+
+def dumps(plan: Plan) -> str:
+    """The plan's text. Reading it and writing it again gives the same bytes."""
+    document = {
+        field: value if field == "config" else _rounded(value)
+        for field, value in plan.model_dump(mode="json").items()
+    }
+    for parameter in document["parameters"].values():
+        if parameter["factors"] is None:
+            del parameter["factors"]
+        if parameter["trainable"]:
+            del parameter["trainable"]
+    return _format(document, ()) + "\n"
+
+
+def loads(text: str, name: str = "plan") -> Plan:
+    """The plan in `text`. Any fault is one `InputError` that starts with `name`."""
+    text = normalize_text(text, name)
+    document = parse_json(text, name)
+    _check_format_version(document, name)
+    _read_typed_dims_mappings(document)
+    try:
+        plan = Plan.model_validate(document)
+        check_consistency(plan)
+    except ValidationError as error:
+        key, problem = first_problem(error, Plan)
+    except KeyProblem as error:
+        key, problem = error.key, f"{format_key(error.key)}: {error}"
+    else:
+        return plan
+    raise InputError(f"{name}, line {line_of(key, text)}: {problem} (or {REPAIR})")
+
+
+def read_plan(path: str | Path) -> Plan:
+    return loads(read_text(path, "plan", MAX_PLAN_BYTES), str(path))
+
+
+def write_plan(plan: Plan, path: str | Path) -> None:
+    write_atomically(path, dumps(plan))
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Plan.model_json_schema()}
+
+
+def write_schema(path: str | Path) -> None:
+    write_atomically(path, json.dumps(json_schema(), indent=2) + "\n")
+
+
+def _rounded(value: Any) -> Any:
+    """Drops the digits that vary with the order of a sum, and writes 0.0 and 0 alike."""
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_rounded(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.{SIGNIFICANT_DIGITS}g}") or 0
+    return value
+
+
+def _format(value: Any, key: KeyPath) -> str:
+    if not value or key not in _ONE_ENTRY_A_LINE:
+        return json.dumps(value, allow_nan=False)
+    if isinstance(value, dict):
+        opening, closing = "{", "}"
+        lines = [f"{json.dumps(name)}: {_format(value[name], (*key, name))}" for name in value]
+    else:
+        opening, closing = "[", "]"
+        lines = [_format(item, (*key, index)) for index, item in enumerate(value)]
+    indent = "  " * len(key)
+    body = ",\n".join(f"{indent}  {line}" for line in lines)
+    return f"{opening}\n{body}\n{indent}{closing}"
+
+
+def _check_format_version(document: Any, name: str) -> None:
+    """Runs before any other field is read, so this is where an older format is to be migrated."""
+    if not isinstance(document, dict) or "format_version" not in document:
+        raise InputError(
+            f"{name}: not a plan, as it has no format_version; "
+            "make one with `shardplan plan CONFIG`"
+        )
+    version = document["format_version"]
+    if type(version) is not int or version < 1:
+        raise InputError(
+            f"{name}: format_version: expected {FORMAT_VERSION}, got {reprlib.repr(version)}; "
+            f"{REPAIR}"
+        )
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{name}: format_version {version} is newer than this shardplan reads "
+            f"({FORMAT_VERSION}); upgrade shardplan"
+        )
+
+
+def _read_typed_dims_mappings(document: dict[str, Any]) -> None:
+    """Rewrites `[1, -1]` as `[[1], []]`, and leaves anything malformed for validation to name."""
+    parameters = document.get("parameters")
+    for parameter in parameters.values() if isinstance(parameters, dict) else ():
+        for field in ("dims_mapping", "stored_dims_mapping"):
+            if isinstance(parameter, dict) and field in parameter:
+                with contextlib.suppress(ValueError):
+                    parameter[field] = parse_dims_mapping(parameter[field])
