@@ -46,7 +46,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> LoadedConfig
     for section, name in _PATH_KEYS:
         if isinstance(data.get(section), dict) and name in data[section]:
             data[section][name] = _portable((section, name), data[section][name], directory)
-    cluster_file = _read_cluster_file(data, file)
+    cluster_file = _read_cluster_file(data, file, changes)
     inherited = _merge_cluster_file(data, cluster_file) if cluster_file else {}
 
     try:
@@ -68,11 +68,19 @@ def _place(key: KeyPath, file: TomlFile, changes: Sequence[Override]) -> str:
     """The override that `key` came from, or else its line in the file."""
     for change in reversed(changes):
         sets_key = key[: len(change.key)] == change.key
-        makes_table = len(key) == 1 and key[0] == change.key[0] and key[0] not in file.data
+        makes_table = change.key[: len(key)] == key and not _holds(file.data, key)
         adds_source = key == ("model",) == change.key[:1] and change.key[-1] in MODEL_SOURCES
         if sets_key or makes_table or adds_source:
             return f"{file.path} with --set {change.text}"
     return file.place(key)
+
+
+def _holds(table: Any, key: KeyPath) -> bool:
+    for name in key:
+        if not isinstance(table, dict) or name not in table:
+            return False
+        table = table[name]
+    return True
 
 
 def _flatten_pins_in(data: dict[str, Any], file: TomlFile) -> None:
@@ -137,11 +145,13 @@ def _to_toml(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _read_cluster_file(data: dict[str, Any], file: TomlFile) -> TomlFile | None:
+def _read_cluster_file(
+    data: dict[str, Any], file: TomlFile, changes: Sequence[Override]
+) -> TomlFile | None:
     cluster = data.get("cluster")
     if not isinstance(cluster, dict) or "file" not in cluster:
         return None
-    location, place = cluster.pop("file"), file.place(("cluster", "file"))
+    location, place = cluster.pop("file"), _place(("cluster", "file"), file, changes)
     if not isinstance(location, str):
         raise InputError(f"{place}: cluster.file: expected a path in quotes, got {location!r}")
     path = file.path.parent / location

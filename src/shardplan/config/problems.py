@@ -11,9 +11,6 @@ from pydantic import BaseModel, ValidationError
 
 KeyPath = tuple[str | int, ...]
 
-MAX_NESTING = 32
-TOO_DEEP = f"values are nested more than {MAX_NESTING} levels deep, which is the limit"
-
 _EXPECTED_BY_ERROR_TYPE = {
     "model_type": "a table of keys",
     "dict_type": "a table of keys",
@@ -67,9 +64,9 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
     return matches[0] if matches else None
 
 
-def is_nested_too_deep(document: object) -> bool:
+def is_nested_deeper(document: object, levels: int) -> bool:
     level = [document]
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(levels + 1):
         level = [
             child
             for value in level

@@ -6,20 +6,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardplan.config.problems import MAX_NESTING, TOO_DEEP, KeyPath, is_nested_too_deep
+from shardplan.config.problems import KeyPath, is_nested_deeper
 from shardplan.errors import InputError
 from shardplan.files import read_text
 
 MAX_CONFIG_BYTES = 2**20
+MAX_NESTING = 32
+MAX_DIGITS = 1000
 
+_TOO_DEEP = f"values are nested more than {MAX_NESTING} levels deep, which is the limit"
 _KEY_PART = re.compile(r""""[^"\n]*"|'[^'\n]*'|[^\s.="'\[\]#]+""")
 _DOTTED_KEY = rf"(?:{_KEY_PART.pattern})(?:[ \t]*\.[ \t]*(?:{_KEY_PART.pattern}))*"
 _TABLE_LINE = re.compile(rf"\s*\[\s*({_DOTTED_KEY})\s*\]\s*(?:#.*)?")
 _ASSIGNMENT = re.compile(rf"\s*({_DOTTED_KEY})\s*=(.*)", re.DOTALL)
 # tomllib takes quadratic time over the parts of one dotted key.
 _ENDLESS_KEY = re.compile(rf"(?:\.[ \t]*(?:{_KEY_PART.pattern})[ \t]*){{{4 * MAX_NESTING}}}")
+# Python can neither read nor print an integer of thousands of digits.
+_ENDLESS_NUMBER = re.compile(rf"\b\d[\dxoa-fA-F_]{{{MAX_DIGITS}}}")
 
 _SYNTAX_HINTS = {
+    "^```": "remove the Markdown fence around the config",
     "[\u201c\u201d\u201e\u2018\u2019]": 'replace the curly quotes with straight ones (")',
     "[\u00a0\u200b\u202f\ufeff]": "the line holds an invisible or no-break space; retype it",
     "[\u2013\u2212]": "replace the long dash with a plain minus (-)",
@@ -40,7 +46,7 @@ class TomlFile:
 
     def place(self, key: KeyPath) -> str:
         """The file, and the line that sets `key` or else the nearest table around it."""
-        table: KeyPath = ()
+        table: tuple[str, ...] = ()
         place, longest = str(self.path), 0
         wanted = _dotted(key)
         for number, line in enumerate(self.text.split("\n"), 1):
@@ -83,7 +89,7 @@ def parse_override(text: str) -> Override:
         key = ("search", "pin", ".".join(key[2:]))
     try:
         if len(key) > MAX_NESTING:
-            raise ValueError(TOO_DEEP)
+            raise ValueError(_TOO_DEEP)
         return Override(text, key, _parse_value(assignment[2].strip()))
     except ValueError as error:
         raise InputError(f"--set {text}: {error}") from None
@@ -107,13 +113,15 @@ def _parse_value(text: str) -> Any:
 
 def _parse(text: str) -> dict[str, Any]:
     if _ENDLESS_KEY.search(text):
-        raise ValueError(TOO_DEEP)
+        raise ValueError(_TOO_DEEP)
+    if _ENDLESS_NUMBER.search(text):
+        raise ValueError(f"a number has more than {MAX_DIGITS:,} digits, which is the limit")
     try:
         data = tomllib.loads(text)
     except RecursionError:
-        raise ValueError(TOO_DEEP) from None
-    if is_nested_too_deep(data):
-        raise ValueError(TOO_DEEP)
+        raise ValueError(_TOO_DEEP) from None
+    if is_nested_deeper(data, MAX_NESTING):
+        raise ValueError(_TOO_DEEP)
     return data
 
 

@@ -96,8 +96,8 @@ def check_json_value(value: Any, key: KeyPath = ()) -> Any:
     """Refuses what would not come back the same from a plan file."""
     if isinstance(value, dict):
         for name, item in value.items():
-            if not isinstance(name, str):
-                raise KeyProblem(key, f"the key {name!r} is not a string; put it in quotes")
+            if not isinstance(name, str) or not name.isprintable():
+                raise KeyProblem(key, f"the key {name!r} is not printable text; rename it")
             check_json_value(item, (*key, name))
     elif isinstance(value, list):
         for index, item in enumerate(value):

@@ -73,7 +73,10 @@ def loads(text: str, name: str = "plan") -> Plan:
         key, problem = error.key, f"{format_key(error.key)}: {error}"
     else:
         return plan
-    raise InputError(f"{name}, line {line_of(key, text)}: {problem} (or {REPAIR})")
+    raise InputError(
+        f"{name}, line {line_of(key, text)}: {problem}\n"
+        "Correct the field, or make the plan again with `shardplan plan`."
+    )
 
 
 def read_plan(path: str | Path) -> Plan:

@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from shardplan.config.problems import TOO_DEEP, KeyPath, format_key, is_nested_too_deep
+from shardplan.config.problems import KeyPath, format_key, is_nested_deeper
 from shardplan.errors import InputError
 
+MAX_NESTING = 100
 REPAIR = "restore the file, or make it again with `shardplan plan`"
 
+_TOO_DEEP = f"values are nested more than {MAX_NESTING} levels deep, which is the limit"
 _MAX_DIGITS = 40
 _TOKEN = re.compile(r'(?P<key>"(?:[^"\\]|\\.)*")\s*:|"(?:[^"\\]|\\.)*"|[{}\[\]]|[^\s{}\[\],"]+')
 
@@ -29,9 +31,9 @@ def parse_json(text: str, name: str) -> Any:
     except json.JSONDecodeError as error:
         raise InputError(_describe_syntax_error(error, name)) from None
     except RecursionError:
-        raise InputError(f"{name}: {TOO_DEEP}") from None
-    if is_nested_too_deep(document):
-        raise InputError(f"{name}: {TOO_DEEP}")
+        raise InputError(f"{name}: {_TOO_DEEP}") from None
+    if is_nested_deeper(document, MAX_NESTING):
+        raise InputError(f"{name}: {_TOO_DEEP}")
     if has_duplicates:
         _refuse_duplicate(text, name)
     return document
