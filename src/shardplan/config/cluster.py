@@ -9,6 +9,7 @@ from pydantic import (
     Field,
     TypeAdapter,
     ValidationError,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
@@ -27,6 +28,12 @@ Figure = TypeVar("Figure")
 
 _STRICT = ConfigDict(
     frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
+)
+_PER_COLLECTIVE_KEYS = (
+    "intra_node_latency",
+    "intra_node_efficiency",
+    "inter_node_latency",
+    "inter_node_efficiency",
 )
 _BYTES: TypeAdapter[int] = TypeAdapter(Bytes)
 _COUNT: TypeAdapter[int] = TypeAdapter(Count)
@@ -64,9 +71,9 @@ class Cluster(BaseModel):
     """Machines in the cluster."""
     devices_per_node: Count
     """Devices, and so ranks, on each machine."""
-    memory: Bytes
+    memory: Annotated[Bytes, Field(gt=0)]
     """Memory of one device, as its driver reports it."""
-    memory_limit: Bytes
+    memory_limit: Annotated[Bytes, Field(gt=0)]
     """Tensor bytes that a plan may hold on one device; by default `memory` less a reserve."""
     host_memory: Bytes
     """Host memory of one node, for offload."""
@@ -136,6 +143,16 @@ class Cluster(BaseModel):
     def _name_the_preset(cls, name: str) -> str:
         return preset_name(name)
 
+    @field_validator(*_PER_COLLECTIVE_KEYS, mode="wrap")
+    @classmethod
+    def _spread_one_value(cls, given: object, validate: ValidatorFunctionWrapHandler) -> object:
+        if isinstance(given, Mapping | BaseModel):
+            return validate(given)
+        try:
+            return validate(dict.fromkeys(COLLECTIVES, given))
+        except ValidationError as error:  # the same fault four times over
+            raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
     @model_validator(mode="after")
     def _limit_size(self) -> Self:
         if self.devices > MAX_DEVICES:
@@ -202,20 +219,13 @@ def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     filled.setdefault("host_memory", preset.host_memory_per_device * per_node)
     filled.setdefault("inter_node_bandwidth", preset.network_bandwidth_per_device * per_node)
     for key, default in preset.figures.items():
-        if isinstance(default, Mapping) and key in given:
-            filled[key] = _for_each_collective(given[key], default)
+        if isinstance(default, Mapping) and isinstance(given.get(key), Mapping):
+            filled[key] = {**default, **given[key]}
     return filled
 
 
 def _parsed_or_one(adapter: TypeAdapter[int], value: object) -> int:
     try:
-        return adapter.validate_python(value)
+        return max(adapter.validate_python(value), 1)
     except ValidationError:
         return 1
-
-
-def _for_each_collective(given: object, default: Mapping[str, float]) -> object:
-    """A table overrides the kinds that it names; a single value overrides them all."""
-    if isinstance(given, Mapping):
-        return {**default, **given}
-    return given if isinstance(given, BaseModel) else dict.fromkeys(COLLECTIVES, given)

@@ -56,7 +56,9 @@ _NVLINK_4: Figures = {
 _NVLINK_5: Figures = {
     **_NVLINK_4,
     "intra_node_bandwidth": 900 * GB,
-    "switch_reduction_efficiency": 0.5,
+    # The only published sweep times blocking PyTorch calls, so this includes their overhead.
+    "intra_node_latency": _per_collective(25, 25, 30, 25, MICROSECOND),
+    "switch_reduction_efficiency": 0.52,
 }
 _XGMI: Figures = {**_NVLINK_3, "intra_node_bandwidth": 448 * GB}
 _PCIE_4: Figures = {
@@ -180,22 +182,22 @@ _MI300X = _gpu(
 # One core per rank, with gloo over loopback.
 _CPU: Figures = {
     "memory": 8 * GIB,
-    "memory_bandwidth": 15 * GB,
-    "bf16_flops": 100e9,
-    "tf32_flops": 100e9,
-    "fp32_flops": 100e9,
-    "host_bandwidth": 1.5 * GB,
+    "memory_bandwidth": 8 * GB,
+    "bf16_flops": 80e9,
+    "tf32_flops": 80e9,
+    "fp32_flops": 80e9,
+    "host_bandwidth": 2.5 * GB,
     "memory_efficiency": 0.8,
     "matmul_efficiency": 0.8,
     "fp32_matmul_efficiency": 0.8,
     "matmul_half_rate_dim": 10,
-    "attention_efficiency": 0.6,
-    "attention_backward_efficiency": 0.55,
+    "attention_efficiency": 0.45,
+    "attention_backward_efficiency": 0.45,
     "launch_overhead": 1e-5,
     "intra_node_bandwidth": 2 * GB,
-    "intra_node_latency": _per_collective(150, 120, 150, 100, MICROSECOND),
-    "intra_node_step_latency": 8e-5,
-    "intra_node_efficiency": _per_collective(0.4, 0.6, 0.9, 0.9),
+    "intra_node_latency": _per_collective(400, 300, 900, 300, MICROSECOND),
+    "intra_node_step_latency": 2e-4,
+    "intra_node_efficiency": _per_collective(0.13, 0.3, 0.5, 0.33),
     "switch_reduction_efficiency": 0.0,
     "cross_socket_efficiency": 1.0,
     **_network(200),

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardplan.config.cluster import COLLECTIVES, DEVICES_PER_SOCKET, Cluster
 
@@ -12,6 +13,16 @@ _SMALL_GROUP_LOSS = 0.4
 _TREE_EXPOSED_SHARE = 0.2
 # Ring steps per doubling at which a tree takes over. The two meet at eight devices.
 _TREE_STEPS_PER_LEVEL = 7 / 3
+# Most network latency is paid once; this share of it is paid again by each chunk.
+_NETWORK_FILL_SHARE = 0.25
+
+
+class Terms(NamedTuple):
+    """A collective takes latency + sqrt(fill x transfer) + transfer seconds."""
+
+    latency: float
+    fill: float
+    seconds_per_byte: float
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,7 @@ class Network:
         self._cluster = cluster
         self._shape = mesh_shape
         self._placements: dict[tuple[int, ...], _Placement] = {}
-        self._terms: dict[tuple[str, tuple[int, ...]], tuple[float, float]] = {}
+        self._terms: dict[tuple[str, tuple[int, ...]], Terms] = {}
 
     def time(self, kind: str, axes: tuple[int, ...], nbytes: float) -> float:
         """Seconds for one collective over `axes` together, while every other group runs its own.
@@ -41,11 +52,23 @@ class Network:
         """
         terms = self._terms.get((kind, axes))
         if terms is None:
-            terms = self._terms[kind, axes] = self._latency_and_seconds_per_byte(kind, axes)
-        latency, seconds_per_byte = terms
+            terms = self._terms[kind, axes] = self.terms(kind, axes)
+        latency, fill, seconds_per_byte = terms
         transfer = nbytes * seconds_per_byte
         # The root is the time to fill and drain a pipeline whose chunks grow with the buffer.
-        return latency + math.sqrt(latency * transfer) + transfer
+        return latency + math.sqrt(fill * transfer) + transfer
+
+    def terms(self, kind: str, axes: tuple[int, ...]) -> Terms:
+        """The parts of `time` that do not depend on the buffer."""
+        if kind not in COLLECTIVES:
+            raise ValueError(f"unknown collective {kind!r}")
+        group = self._placement(axes)
+        if group.size == 1:
+            return Terms(0.0, 0.0, 0.0)
+        inside = self._latency_inside_node(kind, group)
+        across = self._cluster.inter_node_latency.of(kind) * math.log2(group.nodes)
+        fill = inside + _NETWORK_FILL_SHARE * across
+        return Terms(inside + across, fill, self._seconds_per_byte(kind, group))
 
     def crosses_nodes(self, axes: tuple[int, ...]) -> bool:
         """Whether any group along `axes` has ranks on more than one node."""
@@ -56,17 +79,7 @@ class Network:
             self._placements[axes] = _place(self._shape, axes, self._cluster.devices_per_node)
         return self._placements[axes]
 
-    def _latency_and_seconds_per_byte(
-        self, kind: str, axes: tuple[int, ...]
-    ) -> tuple[float, float]:
-        if kind not in COLLECTIVES:
-            raise ValueError(f"unknown collective {kind!r}")
-        group = self._placement(axes)
-        if group.size == 1:
-            return 0.0, 0.0
-        return self._latency(kind, group), self._seconds_per_byte(kind, group)
-
-    def _latency(self, kind: str, group: _Placement) -> float:
+    def _latency_inside_node(self, kind: str, group: _Placement) -> float:
         cluster = self._cluster
         local = group.most_on_a_node
         steps: float
@@ -76,14 +89,10 @@ class Network:
             steps = (group.size - 1) / 2
         else:
             steps = _passes(kind) * min(local - 1, _TREE_STEPS_PER_LEVEL * math.log2(local))
-        return (
-            cluster.intra_node_latency.of(kind)
-            + cluster.intra_node_step_latency * steps
-            + cluster.inter_node_latency.of(kind) * math.log2(group.nodes)
-        )
+        return cluster.intra_node_latency.of(kind) + cluster.intra_node_step_latency * steps
 
     def _seconds_per_byte(self, kind: str, group: _Placement) -> float:
-        inside = self._inside_node(kind, group)
+        inside = self._seconds_per_byte_inside_node(kind, group)
         if group.nodes == 1:
             return inside
         cluster = self._cluster
@@ -103,7 +112,7 @@ class Network:
         shorter, longer = sorted((inside, 1 / group_rate))
         return longer + _TREE_EXPOSED_SHARE * shorter
 
-    def _inside_node(self, kind: str, group: _Placement) -> float:
+    def _seconds_per_byte_inside_node(self, kind: str, group: _Placement) -> float:
         cluster = self._cluster
         local = group.most_on_a_node
         rate = cluster.intra_node_bandwidth * cluster.intra_node_efficiency.of(kind)
