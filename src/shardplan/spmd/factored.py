@@ -1,0 +1,201 @@
+"""A graph with everything that sharding needs to know about it."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from shardplan.graph.ir import Graph, Op
+from shardplan.graph.segments import Segment, find_segments
+from shardplan.graph.sizes import BATCH, Size, symbol
+from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh
+from shardplan.spmd.refine import cut_among, refine, unify
+from shardplan.spmd.registry import rule_for
+from shardplan.spmd.rule import Rule, replicated
+from shardplan.spmd.signature import Factors, Signature
+
+Atom = tuple[int, int]
+"""A value, and the number of one of its atoms."""
+
+
+class Factored:
+    """The atoms of every value and the signature of every node."""
+
+    def __init__(self, graph: Graph, rules: Mapping[Op, Rule | None]) -> None:
+        self.graph = graph
+        self._rules = {op: found or replicated(op) for op, found in rules.items()}
+        self._has_rule = {op: found is not None for op, found in rules.items()}
+        self.atoms = refine(graph, self._rules)
+        self._signatures: dict[Hashable, Signature] = {}
+        self.signatures = [self._signature(index, frozenset()) for index in range(len(graph.nodes))]
+        self.blocked, futile = self._blocked_atoms()
+        if futile:
+            self.signatures = [self._signature(i, futile) for i in range(len(graph.nodes))]
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        """The graph's segments, of one kind only where their signatures are the same too."""
+        kinds: dict[Hashable, int] = {}
+        return [
+            replace(segment, kind=kinds.setdefault((segment.kind, *self._layouts(segment)), i))
+            for i, segment in enumerate(find_segments(self.graph))
+        ]
+
+    def _layouts(self, segment: Segment) -> list[Hashable]:
+        signatures = self.signatures[segment.nodes.start : segment.nodes.stop]
+        return [(s.inputs, s.outputs, s.input_atoms, s.output_atoms) for s in signatures]
+
+    @cached_property
+    def ops_without_rule(self) -> list[str]:
+        return sorted({s.op.name for s in self.signatures if not s.has_rule})
+
+    @cached_property
+    def weighted(self) -> set[int]:
+        """The values that depend on a parameter."""
+        return self.graph.descendants(self.graph.parameters.values())
+
+    def main_input(self, index: int) -> int | None:
+        """The input whose layout a node takes when nothing else is decided for it: the one with
+        most of the op's factors, and of those the one that was made last."""
+        node, signature = self.graph.nodes[index], self.signatures[index]
+        weights = self.parameter_names
+
+        def rank(slot: int) -> tuple[int, bool, int]:
+            value = node.inputs[slot]
+            factors = sum(factor is not None for factor in signature.inputs[slot])
+            return factors, value in self.weighted, self.graph.producers.get(value, -1)
+
+        slots = [slot for slot, value in enumerate(node.inputs) if value not in weights]
+        return max(slots, key=rank, default=None)
+
+    @cached_property
+    def parameter_names(self) -> dict[int, str]:
+        return {value: name for name, value in self.graph.parameters.items()}
+
+    def rows_layout(self, value: int, data_axes: Axes, *, first_dim: bool = False) -> Layout:
+        """The layout in which each data rank has its own rows of `value`, whole."""
+        atoms = self.atoms[value]
+        splits = list(atoms.replicated.splits)
+        if symbol(BATCH) in atoms.sizes:
+            splits[atoms.sizes.index(symbol(BATCH))] = data_axes
+        elif first_dim and atoms.dims and len(atoms.dims[0]) == 1:
+            splits[0] = data_axes
+        return Layout(tuple(splits))
+
+    def _signature(self, index: int, futile: frozenset[Atom]) -> Signature:
+        node = self.graph.nodes[index]
+        values = node.inputs + node.outputs
+        atoms = tuple(self.atoms[value] for value in values)
+        barred = frozenset(
+            (position, atom)
+            for position, value in enumerate(values if futile else ())
+            for atom in range(len(atoms[position].sizes))
+            if (value, atom) in futile
+        )
+        key = node.op, tuple(map(id, atoms)), barred
+        if key not in self._signatures:
+            rule, has_rule = self._rules[node.op], self._has_rule[node.op]
+            self._signatures[key] = build_signature(node.op, rule, atoms, has_rule, barred)
+        return self._signatures[key]
+
+    def _blocked_atoms(self) -> tuple[set[Atom], frozenset[Atom]]:
+        """Follow each atom through the graph, to find those that some op needs whole.
+
+        Of these, an inner factor that a heavy op needs whole, as attention does the head size,
+        is futile to split anywhere.
+        """
+        leaders: dict[Atom, Atom] = {}
+
+        def leader(atom: Atom) -> Atom:
+            while (above := leaders.setdefault(atom, atom)) != atom:
+                leaders[atom] = leaders[above]
+                atom = above
+            return atom
+
+        stopped, stopped_by_heavy, inner = [], [], []
+        for node, signature in zip(self.graph.nodes, self.signatures, strict=True):
+            first: dict[int, Atom] = {}
+            tensors = zip(
+                node.inputs + node.outputs, signature.inputs + signature.outputs, strict=True
+            )
+            for value, factors in tensors:
+                for number, factor in enumerate(factors):
+                    atom = value, number
+                    if factor is None:
+                        stopped.append(atom)
+                        stopped_by_heavy += [atom] * signature.rule.heavy
+                    else:
+                        leaders[leader(atom)] = leader(first.setdefault(factor, atom))
+        for value, atoms in enumerate(self.atoms):
+            numbers = (number for span in atoms.spans for number in span[1:])
+            inner += [(value, number) for number in numbers if isinstance(atoms.sizes[number], int)]
+        blocked = set(map(leader, stopped))
+        futile = set(map(leader, stopped_by_heavy)) & set(map(leader, inner))
+        classes = {atom: leader(atom) for atom in list(leaders)}
+        return (
+            {atom for atom, top in classes.items() if top in blocked},
+            frozenset(atom for atom, top in classes.items() if top in futile),
+        )
+
+
+def build_signature(
+    op: Op,
+    rule: Rule,
+    atoms: Sequence[Atoms],
+    has_rule: bool = True,
+    barred: frozenset[tuple[int, int]] = frozenset(),
+) -> Signature:
+    """`barred` holds (tensor position, atom) pairs that may not be split."""
+    _, parts, clashing = unify(rule, [tensor.dims for tensor in atoms])
+    whole = rule.whole | clashing
+    tensors: list[list[tuple[str, int] | None]] = []
+    for tensor, term in zip(atoms, rule.inputs + rule.outputs, strict=True):
+        tensors.append([])
+        for sizes, dim in zip(tensor.dims, term, strict=True):
+            if set(dim) <= whole:
+                tensors[-1] += [None] * len(sizes)
+                continue
+            shares = cut_among(sizes, [rule.sizes[name] for name in dim])
+            for name, share in zip(dim, shares, strict=True):
+                free = 0 if name in whole else 1 if name in rule.contiguous else len(share)
+                tensors[-1] += [(name, i) if i < free else None for i in range(len(share))]
+    excluded = {None, *(tensors[position][atom] for position, atom in barred)}
+    count = len(op.inputs)
+    ordered = [key for tensor in tensors[count:] + tensors[:count] for key in tensor]
+    keys = [key for key in dict.fromkeys(ordered) if key is not None and key not in excluded]
+    numbers: dict[tuple[str, int] | None, int] = {key: i for i, key in enumerate(keys)}
+    factors: list[Factors] = [tuple(map(numbers.get, tensor)) for tensor in tensors]
+    factor_sizes: tuple[Size, ...] = tuple(parts[name][i] for name, i in keys)
+    return Signature(
+        op,
+        rule,
+        has_rule,
+        factor_sizes,
+        tuple(factors[:count]),
+        tuple(factors[count:]),
+        tuple(atoms[:count]),
+        tuple(atoms[count:]),
+        {
+            name: tuple((size, numbers.get((name, i))) for i, size in enumerate(sizes))
+            for name, sizes in parts.items()
+        },
+    )
+
+
+class Factorings:
+    """A graph factored for any mesh. Meshes share a factoring unless a rule depends on them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._ops = list(dict.fromkeys(node.op for node in graph.nodes))
+        self._by_width: dict[int, Factored] = {}
+        self._by_rules: dict[Hashable, Factored] = {}
+
+    def on(self, mesh: Mesh) -> Factored:
+        width = mesh[-1]
+        if width not in self._by_width:
+            rules = {op: rule_for(op, width) for op in self._ops}
+            key = tuple(rules.values())
+            if key not in self._by_rules:
+                self._by_rules[key] = Factored(self.graph, rules)
+            self._by_width[width] = self._by_rules[key]
+        return self._by_width[width]

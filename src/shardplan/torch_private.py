@@ -1,0 +1,165 @@
+"""Every use of torch's private API, so that a new release has one place to break."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["FakeTensorMode", "OpOverload", "TorchDispatchMode"]
+
+_Key = torch._C.DispatchKey
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Fail unless `condition` holds, without making the host wait for a GPU."""
+    torch._assert_async(condition, message)
+
+
+def tensor_without_data(cls: type[Any], like: torch.Tensor, requires_grad: bool) -> Any:
+    return torch.Tensor._make_wrapper_subclass(
+        cls,
+        like.shape,
+        like.stride(),
+        0,
+        dtype=like.dtype,
+        device=torch.device("cpu"),
+        requires_grad=requires_grad,
+        storage_size=0,
+    )
+
+
+def take_shape_of(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Change the sizes of a tensor without data, as `unsqueeze_` does."""
+    torch._C.TensorBase.data.__set__(tensor, other)  # type: ignore[attr-defined]
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def has_backward_hooks(target: torch.nn.Module | torch.Tensor) -> bool:
+    if isinstance(target, torch.Tensor):
+        return bool(target._backward_hooks or target._post_accumulate_grad_hooks)
+    return bool(target._backward_hooks or target._backward_pre_hooks)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+@contextmanager
+def composite_ops_whole() -> Iterator[None]:
+    """Skip autograd's layer of the dispatcher, so that a dispatch mode sees `linear` and
+    `scaled_dot_product_attention` before they are broken into device-specific parts."""
+    views = torch._C.DispatchKeySet(_Key.ADInplaceOrView)
+    with torch._C._AutoDispatchBelowAutograd(), torch._C._ExcludeDispatchKeyGuard(views):
+        yield
+
+
+def dispatch_state() -> Callable[[], AbstractContextManager[Any]]:
+    """Returns a way to get back to ordinary dispatch from inside a dispatch mode."""
+    included = torch._C._dispatch_tls_local_include_set()
+    excluded = torch._C._dispatch_tls_local_exclude_set().remove(_Key.ADInplaceOrView)
+    return lambda: torch._C._ForceDispatchKeyGuard(included, excluded)
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def python_kernels() -> AbstractContextManager[Any]:
+    """Prefer torch's Python kernels, which keep symbolic sizes symbolic."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
+@contextmanager
+def announce_tracing() -> Iterator[None]:
+    """Set the flags by which libraries skip their checks of tensor values under export."""
+    with mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True):
+        yield
+
+
+@contextmanager
+def intercept_functions(intercept: Callable[..., Any]) -> Iterator[None]:
+    """Route every `autograd.Function.apply`, even one bound earlier, through
+    `intercept(cls, apply, *args)`."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return intercept(cls, super(base, cls).apply, *args, **kwargs)  # type: ignore[misc]
+
+    with mock.patch.object(base, "apply", classmethod(apply)):
+        yield
+
+
+class SymbolTable:
+    """Symbolic sizes, the conditions that code has put on them, and fake tensors that have them."""
+
+    def __init__(self) -> None:
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self._shapes = ShapeEnv(duck_shape=False)
+        self._names: dict[Any, Any] = {}
+        self.fake_mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+
+    def create(self, name: str, example: int) -> Any:
+        import sympy
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        source = ConstantSource(name)
+        created = self._shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
+        self._names[created] = sympy.Symbol(name, integer=True, positive=True)
+        return self._shapes.create_symintnode(created, hint=example, source=source)
+
+    def expression(self, value: Any) -> Any:
+        """A symbolic number as a sympy expression over the names given to `create`."""
+        return self._shapes.replace(value.node.expr).xreplace(self._names)
+
+    def guards(self) -> list[Any]:
+        return [guard.expr.xreplace(self._names) for guard in self._shapes.guards]
+
+    def forget_pending_sizes(self) -> bool:
+        """Whether the last op made sizes that depend on its data."""
+        pending = self._shapes.pending_fresh_unbacked_symbols
+        made = bool(pending)
+        pending.clear()
+        return made
+
+
+def size_key(value: Any) -> Any:
+    """A hashable stand-in for a number that may be symbolic."""
+    return value.node.expr if isinstance(value, SYMBOLIC_TYPES) else value
+
+
+def example(value: Any) -> int:
+    """A size's value in the traced call, without making the graph depend on it."""
+    if not isinstance(value, torch.SymInt):
+        return int(value)
+    return int(value.node.hint if value.node.has_hint() else 2)
+
+
+def python_source(expression: Any) -> str:
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return str(PythonPrinter().doprint(expression))
+
+
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -1,0 +1,1 @@
+"""From a config or a module to a graph."""

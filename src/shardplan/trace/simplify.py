@@ -1,0 +1,170 @@
+"""Rewrites that keep a graph's results and let it be split as an expert would split it."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from shardplan.graph.edit import Editor
+from shardplan.graph.ir import Graph, Node, Operand, TensorType, leaves
+from shardplan.graph.sizes import BATCH, Sizes, evaluate, product
+from shardplan.kernels.calls import interpret
+
+_ATTENTION = "aten.scaled_dot_product_attention.default"
+_RESHAPES = ("view", "reshape", "unsqueeze")
+_LONGEST_MASK_CHECKED = 16_384
+
+
+def simplify(graph: Graph, sizes: Sizes) -> Graph:
+    graph = _restore_attention(graph, sizes)
+    return _unfuse_projections(_index_within_rows(graph))
+
+
+def _restore_attention(graph: Graph, sizes: Sizes) -> Graph:
+    """While traced, transformers spells out causal masks and repeats grouped key heads. Both cost
+    memory, and a mask rules out flash attention."""
+    editor = Editor(graph)
+    causal: dict[int, bool] = {}
+
+    def visit(node: Node) -> list[int] | None:
+        if node.op.name != _ATTENTION:
+            return None
+        args, inputs = dict(node.op.args), list(node.inputs)
+        if len(inputs) == 4 and node.op.shape("query")[-2] == node.op.shape("key")[-2]:
+            if inputs[3] not in causal:
+                causal[inputs[3]] = _is_causal(graph, inputs[3], sizes)
+            if causal[inputs[3]]:
+                args.update(attn_mask=None, is_causal=True)
+                inputs.pop()
+        key, value = (_before_repeating_heads(graph, tensor) for tensor in inputs[1:3])
+        # On CUDA, only the flash kernel takes grouped heads, and it takes no mask.
+        grouped = len(inputs) == 3 and key is not None and value is not None
+        if grouped and graph.types[key].shape[:2] == graph.types[value].shape[:2]:  # type: ignore[index]
+            args["enable_gqa"] = True
+            inputs[1:3] = key, value  # type: ignore[assignment]
+        if args == node.op.args:
+            return None
+        return [editor.add(_ATTENTION, args, inputs, node.op.outputs[0], random=node.op.random)]
+
+    return editor.rewrite(visit)
+
+
+def _is_causal(graph: Graph, mask: int, sizes: Sizes) -> bool:
+    """Whether a mask depends on nothing but sizes, and comes out as the plain causal one."""
+    nodes = [graph.nodes[index] for index in graph.ancestors([mask])]
+    made = {value for node in nodes for value in node.outputs}
+    if mask not in made or any(n.op.random or not made.issuperset(n.inputs) for n in nodes):
+        return False
+    # A window or a chunk shows once the sequence is longer than any number in the mask's code.
+    numbers = [abs(x) for n in nodes for x in leaves([*n.op.args.values()]) if type(x) is int]
+    longest = 2 * max([32, *(number for number in numbers if number < 2**31)])
+    for length in (longest, 3):
+        trial = {name: min(size, 2 if name == BATCH else length) for name, size in sizes.items()}
+        rows = evaluate(graph.types[mask].shape[-1], trial)
+        if rows > _LONGEST_MASK_CHECKED:
+            return False
+        if length == longest or graph.holds_for({**trial, BATCH: max(sizes[BATCH], 2)}):
+            (values,) = interpret(graph, [mask], {}, trial, torch.device("cpu"), {})
+            allowed = torch.ones(rows, rows, dtype=torch.bool).tril()
+            if values.is_floating_point():
+                forbidden = values <= torch.finfo(values.dtype).min
+                values = values == 0
+                if not (values | forbidden).all():
+                    return False
+            if values.shape[-2:] != allowed.shape or not (values == allowed).all():
+                return False
+    return True
+
+
+def _before_repeating_heads(graph: Graph, value: int) -> int | None:
+    """`x`, if `value` is `x[:, :, None].expand(b, kv, group, s, d).reshape(b, kv * group, s, d)`."""
+    shapes = [graph.types[value].shape]
+    for kinds in (("reshape", "view"), ("expand",), ("unsqueeze",)):
+        node = graph.producer(value)
+        if node is None or node.op.kind not in kinds:
+            return None
+        value = node.inputs[0]
+        shapes.append(graph.types[value].shape)
+    merged, expanded, unsqueezed, source = shapes
+    if len(source) != 4 or unsqueezed != (*source[:2], 1, *source[2:]):
+        return None
+    repeats = expanded == (*source[:2], expanded[2], *source[2:])
+    return value if repeats and merged == (source[0], product(expanded[1:3]), *source[2:]) else None
+
+
+def _index_within_rows(graph: Graph) -> Graph:
+    """`x[arange(batch), i]` reads each sample from itself, so it need not gather the batch."""
+    editor = Editor(graph)
+
+    def visit(node: Node) -> list[int] | None:
+        if node.op.name != "aten.index.Tensor" or None in node.op.args["indices"]:
+            return None
+        source, rows, *others = node.inputs
+        counted, shape = graph.producer(rows), graph.types[rows].shape
+        while counted and counted.op.kind in _RESHAPES:
+            counted = graph.producer(counted.inputs[0])
+        size = graph.types[source].shape[0]
+        if not counted or counted.op.name != "aten.arange.default" or size not in shape:
+            return None
+        masks = any(graph.types[other].dtype in ("bool", "uint8") for other in others)
+        if counted.op.args["end"] != size or masks or shape[0] != size:
+            return None
+        indices = tuple(Operand(i + 1) for i in range(len(others)))
+        args = {"source": Operand(0), "indices": indices, "trailing": len(shape) - 1}
+        return [editor.add("shardplan.index_each_row", args, [source, *others], node.op.outputs[0])]
+
+    return editor.rewrite(visit)
+
+
+def _unfuse_projections(graph: Graph) -> Graph:
+    """Give each slice of a fused projection its own matmul, on a slice of the weight.
+
+    Queries, keys and values of unequal width have no common factor to split, so a fused result
+    would have to be gathered before it is sliced. This gathers the weight instead.
+    """
+    editor = Editor(graph)
+    weights = set(graph.parameters.values())
+
+    def visit(node: Node) -> list[int] | None:
+        ranges = _last_dim_ranges(node)
+        fused = graph.producer(node.inputs[0]) if ranges else None
+        if not fused or fused.op.kind != "linear" or not weights.issuperset(fused.inputs[1:]):
+            return None
+        readers = [_last_dim_ranges(graph.nodes[i]) for i, _ in graph.consumers[node.inputs[0]]]
+        if not all(readers) or node.inputs[0] in graph.outputs:
+            return None
+        return [
+            project(fused, *span, kind) for span, kind in zip(ranges, node.op.outputs, strict=True)
+        ]
+
+    def project(fused: Node, start: int, stop: int, result: TensorType) -> int:
+        args = {"self": Operand(0), "dim": 0, "start": start, "end": stop, "step": 1}
+        parts = []
+        for weight in fused.inputs[1:]:
+            kind = graph.types[weight]
+            part = replace(kind, shape=(stop - start, *kind.shape[1:]))
+            parts.append(editor.add("aten.slice.Tensor", args, [weight], part, view=True))
+        result = replace(result, order=None, dense=True)
+        return editor.add(fused.op.name, fused.op.args, [fused.inputs[0], *parts], result)
+
+    return editor.rewrite(visit)
+
+
+def _last_dim_ranges(node: Node) -> list[tuple[int, int]]:
+    """The ranges that a slice, or a split into unequal parts, takes from a last dim."""
+    op = node.op
+    if op.kind not in ("slice", "split_with_sizes"):
+        return []
+    rank, width = len(op.inputs[0].shape), op.inputs[0].shape[-1]
+    lengths: list[Any] = [output.shape[-1] for output in op.outputs]
+    start = op.args.get("start") or 0
+    if op.args["dim"] % rank != rank - 1 or op.args.get("step", 1) != 1:
+        return []
+    if not all(isinstance(size, int) for size in (width, start, *lengths)) or min(lengths) < 2:
+        return []
+    ranges = []
+    start = max(start + width, 0) if start < 0 else start
+    for length in lengths:
+        ranges.append((start, start + length))
+        start += length
+    return ranges
