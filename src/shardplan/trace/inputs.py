@@ -1,7 +1,7 @@
 """What a model's `forward` is called with: tensors of symbolic shape, and constants."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,13 +67,26 @@ class Inputs:
         return Inputs({key: revived(value) for key, value in arguments.items()}, dict(sizes))
 
 
-def discover_inputs(make: MakeBatch, rows: int, seq_len: int | None) -> Inputs:
-    """Find which dims follow the batch and the sequence, by making batches of several sizes."""
+def discover_inputs(
+    make: MakeBatch, rows: int, seq_len: int | None, own_length: Collection[str] = ()
+) -> Inputs:
+    """Find which dims follow the batch and the sequence, by making batches of several sizes.
+
+    The inputs in `own_length` get a symbol of their own, even if they are as long as the others.
+    """
     sample = make(2, seq_len)
     tensors, more_rows = tree_leaves(sample, Tensor), tree_leaves(make(3, seq_len), Tensor)
     other_length, resized = _at_another_length(make, seq_len) or (None, tensors)
-    names = {(seq_len, other_length): SEQUENCE}
+    ranks = [{path: t.dim() for path, t in made.items()} for made in (tensors, more_rows, resized)]
+    if ranks[0] != ranks[1] or ranks[0] != ranks[2]:
+        raise InputError("model.inputs must return the same tensors, of the same ranks, each time.")
+    names: dict[tuple[int, int, bool], str] = {}
     sizes = {BATCH: rows}
+
+    def length_name(key: tuple[int, int, bool]) -> str:
+        if key == (seq_len, other_length, False):
+            return SEQUENCE
+        return names.setdefault(key, f"{SEQUENCE}{len(names) + 2}")
 
     def placeholder(path: str, tensor: Tensor) -> Placeholder:
         shape: list[int | str] = []
@@ -85,7 +98,7 @@ def discover_inputs(make: MakeBatch, rows: int, seq_len: int | None) -> Inputs:
                     f"{with_rows} for 2 to 3 samples. Make dim 0, and only dim 0, the batch."
                 )
             if size != at_length:
-                name = names.setdefault((size, at_length), f"{SEQUENCE}{len(names) + 1}")
+                name = length_name((size, at_length, path in own_length))
                 sizes[name] = size
             shape.append(BATCH if size != with_rows else name if size != at_length else size)
         return Placeholder(tensor.dtype, tuple(shape))
@@ -93,7 +106,17 @@ def discover_inputs(make: MakeBatch, rows: int, seq_len: int | None) -> Inputs:
     inputs = Inputs(map_tree(sample, Tensor, placeholder), sizes)
     if not any(tensor.is_batched for tensor in inputs.tensors.values()):
         raise InputError("No tensor from model.inputs has batch_size rows. Make dim 0 the batch.")
-    return Inputs.from_json(inputs.to_json(), sizes)
+    if SEQUENCE not in sizes and len(sizes) == 2:
+        inputs = _renamed(inputs, f"{SEQUENCE}2", SEQUENCE)
+    return Inputs.from_json(inputs.to_json(), inputs.sizes)
+
+
+def _renamed(inputs: Inputs, old: str, new: str) -> Inputs:
+    def renamed(_: str, tensor: Placeholder) -> Placeholder:
+        return Placeholder(tensor.dtype, tuple(new if dim == old else dim for dim in tensor.shape))
+
+    sizes = {new if name == old else name: size for name, size in inputs.sizes.items()}
+    return Inputs(map_tree(inputs.arguments, Placeholder, renamed), sizes)
 
 
 def _at_another_length(make: MakeBatch, seq_len: int | None) -> tuple[int, dict[str, Any]] | None:
