@@ -1,0 +1,10 @@
+"""Ops that are traced as other ops, because their parts split better than the whole.
+
+A decomposition is ordinary torch code, run under the recorder. It returns `NotImplemented` to
+have the op recorded as it is. Importing a module registers its decompositions.
+"""
+
+from shardplan.trace.decompositions import losses, norms, plain_forms
+from shardplan.trace.decompositions.table import DECOMPOSITIONS
+
+__all__ = ["DECOMPOSITIONS", "losses", "norms", "plain_forms"]

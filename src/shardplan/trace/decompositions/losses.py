@@ -1,0 +1,53 @@
+"""Losses, as a loss per sample and then a sum or a mean."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan.trace.decompositions.table import Arguments, Recorder, decomposes
+
+NO_REDUCTION, MEAN, SUM = range(3)
+
+
+@decomposes("cross_entropy_loss")
+def _cross_entropy(recorder: Recorder, op: Any, args: Arguments) -> Tensor:
+    logits, target, weight = args["self"], args["target"], args["weight"]
+    if logits.dim() == 1:
+        one_row = {**args, "self": logits[None], "target": target[None]}
+        return _cross_entropy(recorder, op, one_row).reshape(())
+    classes, smoothing = logits.shape[1], args["label_smoothing"]
+    by_class = None if weight is None else weight.view(classes, *[1] * (logits.dim() - 2))
+    if target.is_floating_point():
+        mass = target * (1 - smoothing) + smoothing / classes if smoothing else target
+        log_odds = logits - logits.logsumexp(1, keepdim=True)
+        losses = -(log_odds * (mass if by_class is None else mass * by_class)).sum(1)
+        return reduce_losses(losses, args["reduction"])
+    target = target.long()
+    total, picked = recorder.kernel(
+        "class_terms",
+        logits=logits,
+        target=target,
+        ignore_index=args["ignore_index"],
+        classes=classes,
+        start=0,
+    ).unbind()
+    counted = target != args["ignore_index"]
+    losses, shares = total - picked, counted
+    if weight is not None:
+        shares = weight[target * counted] * counted
+        losses = losses * shares
+    if smoothing:
+        if by_class is None:
+            spread = total - logits.mean(1)
+        else:
+            spread = (total * weight.sum() - (logits * by_class).sum(1)) / classes
+        losses = losses * (1 - smoothing) + spread * smoothing
+    return reduce_losses(torch.where(counted, losses, 0), args["reduction"], shares)
+
+
+def reduce_losses(losses: Tensor, reduction: int, shares: Tensor | None = None) -> Tensor:
+    """A mean is a sum over a count, so that both can be completed over ranks and micro-batches."""
+    if reduction == MEAN:
+        return losses.mean() if shares is None else losses.sum() / shares.sum()
+    return losses.sum() if reduction == SUM else losses
