@@ -1,6 +1,14 @@
 """The ops that graphs call as `shardplan.NAME`: what one rank does where no ATen op does it."""
 
-from shardplan.kernels.local import attend_with_heads, index_each_row, own_rows, share_of_mean
+from shardplan.kernels.experts import part_of_grouped_mm
+from shardplan.kernels.local import (
+    attend_with_heads,
+    index_each_row,
+    own_rows,
+    pairs_as_complex,
+    restride,
+)
+from shardplan.kernels.reductions import share_of_extreme, share_of_logsumexp, share_of_mean, ties
 from shardplan.kernels.statistics import mean_and_variance, moments, normalise_channels
 from shardplan.kernels.vocabulary import class_terms, masked_embedding
 
@@ -13,5 +21,11 @@ __all__ = [
     "moments",
     "normalise_channels",
     "own_rows",
+    "pairs_as_complex",
+    "part_of_grouped_mm",
+    "restride",
+    "share_of_extreme",
+    "share_of_logsumexp",
     "share_of_mean",
+    "ties",
 ]

@@ -8,15 +8,6 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 
-def share_of_mean(
-    source: Tensor, dims: Sequence[int], keepdim: bool, dtype: torch.dtype | None, count: int
-) -> Tensor:
-    """This rank's addend to a mean over `count` elements."""
-    dtype = dtype or source.dtype
-    total = source.sum(dims, keepdim, dtype=torch.promote_types(dtype, torch.float32))
-    return (total / count).to(dtype)
-
-
 def attend_with_heads(
     query: Tensor, key: Tensor, value: Tensor, start: int, group: int, **options: Any
 ) -> Tensor:
@@ -35,3 +26,25 @@ def index_each_row(source: Tensor, indices: Sequence[Tensor], trailing: int) -> 
 def own_rows(source: Tensor) -> Tensor:
     """Marks a value that a script reads, so that it is priced as split by rows only."""
     return source.view_as(source)
+
+
+def restride(
+    source: Tensor,
+    order: Sequence[int] | None,
+    size: Sequence[int],
+    stride: Sequence[int],
+    storage_offset: int | None,
+) -> Tensor:
+    """`as_strided`, of a copy of `source` whose dims lie in memory in the given order."""
+    stored = source if order is None else source.permute(order)
+    stored = stored.clone(memory_format=torch.contiguous_format)
+    return stored.as_strided(size, stride, storage_offset)
+
+
+def pairs_as_complex(source: Tensor) -> Tensor:
+    """`view_as_complex`, for a shard that a collective may have left with other strides."""
+    if source.stride(-1) != 1 or any(
+        n % 2 for n in (*source.stride()[:-1], source.storage_offset())
+    ):
+        source = source.clone(memory_format=torch.contiguous_format)
+    return torch.view_as_complex(source)

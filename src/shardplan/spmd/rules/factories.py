@@ -1,17 +1,20 @@
-"""Ops that make a tensor from nothing. Each rank makes its own part, where position is no matter."""
+"""Ops that make a tensor from nothing."""
 
 from shardplan.graph.ir import Op
 from shardplan.spmd.registry import register
 from shardplan.spmd.rule import Rule, replicated, rule, with_arguments
 
 
-@register("full", "ones", "zeros", "rand", "randn", "randint")
+@register("full", "ones", "zeros", "rand", "randn", "randint", "normal.float_float")
 def filled(op: Op) -> Rule:
+    """Each rank makes its own part, since no element depends on its position."""
     return rule(
         op, ([], [["..."]]), rewrite=lambda shard: with_arguments(op, size=shard.output_shape())
     )
 
 
 @register("arange", "eye", "linspace", "logspace", "randperm", "scalar_tensor")
+@register("tril_indices", "triu_indices", "fft_fftfreq", "fft_rfftfreq")
+@register("bartlett_window", "blackman_window", "hamming_window", "hann_window", "kaiser_window")
 def positional(op: Op) -> Rule:
     return replicated(op)

@@ -1,16 +1,18 @@
-"""Lookups by index."""
+"""Reads and writes by index."""
 
 from shardplan.graph.ir import Op
 from shardplan.graph.sizes import BATCH, mentions
 from shardplan.spmd.registry import register
 from shardplan.spmd.rule import Call, Rule, Shard, replicated, rule
-from shardplan.spmd.rules.terms import named_dims
+from shardplan.spmd.rules.terms import named_dims, normalised, whole_dims
 
 
 @register("embedding")
 def embedding(op: Op) -> Rule:
     if op.args["scale_grad_by_freq"]:
-        return rule(op, "_ h, ... -> ... h", whole=[f"...{i + 1}" for i in range(8)], heavy=True)
+        # The gradient is divided by how often each index occurs among all of them.
+        ids = whole_dims(op.inputs[1])
+        return rule(op, ([["_", "h"], ids], [[*ids, "h"]]), heavy=True)
 
     def masked(shard: Shard) -> Call:
         if not shard.is_split("v"):
@@ -22,17 +24,121 @@ def embedding(op: Op) -> Rule:
     return rule(op, "v h, ... -> ... h", contiguous=["v"], rewrite=masked, heavy=True)
 
 
-@register("index.Tensor")
+@register("index.Tensor", "_unsafe_index.Tensor")
 def index(op: Op) -> Rule:
-    source, *indices = op.inputs
-    if any(tensor.dtype in ("bool", "uint8") for tensor in indices):
+    if _has_mask(op):
         return replicated(op)
-    indexed = [dim for dim, operand in enumerate(op.args["indices"]) if operand is not None]
-    term = ["_" if dim in indexed else f"s{dim}" for dim in range(len(source.shape))]
-    rest = [name for name in term if name != "_"]
+    source, indices, picked = _indexing_terms(op, split_indices=True)
+    return rule(op, ([source, *indices], [picked]))
+
+
+@register("index_put")
+def index_put(op: Op) -> Rule:
+    """Ranks can add their own share of the values, but cannot agree on who overwrites whom."""
+    if _has_mask(op):
+        return replicated(op)
+    adds = op.args["accumulate"] and op.outputs[0].dtype != "bool"
+    target, indices, picked = _indexing_terms(op, split_indices=adds)
+    rank = len(op.shape("values"))
+    values = [*["_"] * rank, *picked][len(picked) :]
+    return rule(op, ([target, *indices, values], [target]), addends=["self"])
+
+
+def _has_mask(op: Op) -> bool:
+    indices = [op.inputs[operand.index] for operand in op.args["indices"] if operand is not None]
+    return any(tensor.dtype in ("bool", "uint8") for tensor in indices)
+
+
+def _indexing_terms(op: Op, split_indices: bool) -> tuple[list[str], list[list[str]], list[str]]:
+    """The terms of `x`, of each index, and of `x[indices]`."""
+    given = {dim: operand for dim, operand in enumerate(op.args["indices"]) if operand is not None}
+    name_dims = named_dims if split_indices else whole_dims
+    indices = [name_dims(op.inputs[operand.index]) for operand in given.values()]
+    source = ["_" if dim in given else f"s{dim}" for dim in range(len(op.shape("self")))]
+    rest = [name for name in source if name != "_"]
     # As in NumPy, adjacent indices leave their dims in place and others move to the front.
-    at = indexed[0] if indexed[-1] - indexed[0] == len(indexed) - 1 else 0
-    return rule(op, ([term, *[["..."]] * len(indices)], [[*rest[:at], "...", *rest[at:]]]))
+    at = min(given) if max(given) - min(given) == len(given) - 1 else 0
+    return source, indices, [*rest[:at], *max(indices, key=len), *rest[at:]]
+
+
+@register("index_select")
+def index_select(op: Op) -> Rule:
+    if not op.shape("self"):
+        return replicated(op)
+    source = named_dims(op.inputs[0], whole=[op.args["dim"]])
+    result = ["i" if name == "_" else name for name in source]
+    return rule(op, ([source, ["i"] * len(op.shape("index"))], [result]))
+
+
+@register("index_add", "index_copy", "index_fill", "index_reduce")
+def write_slices(op: Op) -> Rule:
+    target = named_dims(op.inputs[0], whole=[op.args["dim"]])
+    adds = op.kind == "index_add" and op.outputs[0].dtype != "bool"
+    slices = "i" if adds else "_"
+    values = [slices if name == "_" else name for name in target]
+    if not target or (op.is_tensor("source") and not op.shape("source")):
+        return replicated(op)
+    terms = [target, [slices] * len(op.shape("index")), values if op.is_tensor("source") else []]
+    return rule(op, (terms, [target]), addends=["self"])
+
+
+@register("gather")
+def gather(op: Op) -> Rule:
+    if len({len(tensor.shape) for tensor in op.inputs}) > 1:
+        return replicated(op)
+    source, picked = _elementwise_index_terms(op, split_indices=True)
+    return rule(op, ([source, picked], [picked]))
+
+
+@register("scatter", "scatter_add", "scatter_reduce")
+def scatter(op: Op) -> Rule:
+    if len({len(tensor.shape) for tensor in op.inputs}) > 1:
+        return replicated(op)
+    adds = op.kind == "scatter_add" and op.outputs[0].dtype != "bool"
+    adds = adds and op.shape("index") == op.shape("src")
+    target, picked = _elementwise_index_terms(op, split_indices=adds)
+    return rule(op, ([target, picked, picked], [target]), addends=["self"])
+
+
+def _elementwise_index_terms(op: Op, split_indices: bool) -> tuple[list[str], list[str]]:
+    """An index may be shorter than the other tensors in any dim, and that dim is then whole."""
+    sizes = list(zip(*(tensor.shape for tensor in op.inputs), strict=True))
+    indexed = normalised(op.args["dim"], len(sizes))
+    unequal = [dim for dim, of_dim in enumerate(sizes) if len(set(of_dim)) > 1]
+    source = named_dims(op.inputs[0], whole=indexed + unequal)
+    return source, ["i" if dim in indexed and split_indices else n for dim, n in enumerate(source)]
+
+
+@register("take_along_dim")
+def take_along_dim(op: Op) -> Rule:
+    if op.args["dim"] is None:
+        return replicated(op)
+    source, picked = named_dims(op.inputs[0], whole=[op.args["dim"]]), named_dims(op.inputs[1])
+    return rule(op, ([source, picked], [picked]))
+
+
+@register("take")
+def take(op: Op) -> Rule:
+    return rule(op, ([whole_dims(op.inputs[0]), ["..."]], [["..."]]))
+
+
+@register("one_hot")
+def one_hot(op: Op) -> Rule:
+    return replicated(op) if op.args["num_classes"] == -1 else rule(op, "... -> ... _")
+
+
+@register("bucketize.Tensor", "isin.Tensor_Tensor", "isin.Tensor_Scalar")
+def look_up_each(op: Op) -> Rule:
+    return rule(op, ([["..."], *map(whole_dims, op.inputs[1:])], [["..."]]))
+
+
+@register("searchsorted")
+def search_sorted(op: Op) -> Rule:
+    if not op.is_tensor("self"):
+        return replicated(op)
+    sequences = named_dims(op.inputs[0], whole=[-1])
+    values = named_dims(op.inputs[1])
+    return rule(op, ([sequences, values, sequences], [values]))
 
 
 @register("shardplan.index_each_row")

@@ -3,18 +3,26 @@
 from shardplan.graph.ir import Op
 from shardplan.spmd.registry import register
 from shardplan.spmd.rule import Rule, rule, with_arguments
-from shardplan.spmd.rules.terms import along, named_dims
+from shardplan.spmd.rules.terms import along, along_last, named_dims
 
 
 @register("layer_norm", "rms_norm")
 def over_trailing_dims(op: Op) -> Rule:
-    return along(op, range(-len(op.args["normalized_shape"]), 0))
+    return along_last(op, len(op.args["normalized_shape"]))
 
 
-@register("softmax", "log_softmax", "_softmax", "_log_softmax", "_safe_softmax")
-@register("special_softmax", "special_log_softmax")
+@register("softmax", "log_softmax", "special_softmax", "special_log_softmax")
 def over_one_dim(op: Op) -> Rule:
     return along(op, op.args["dim"])
+
+
+@register("renorm", "_weight_norm")
+def of_each_slice(op: Op) -> Rule:
+    names = named_dims(op.inputs[0])
+    # To weight norm, dim -1 means the norm of the whole tensor.
+    is_total = op.kind == "_weight_norm" and op.args["dim"] == -1
+    kept = [] if is_total else [op.args["dim"] % len(names)]
+    return along(op, [dim for dim in range(len(names)) if dim not in kept])
 
 
 @register("group_norm")

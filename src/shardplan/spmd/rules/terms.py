@@ -13,18 +13,35 @@ def named_dims(tensor: TensorType, whole: Iterable[int] = ()) -> list[str]:
     return ["_" if dim in blocked else f"d{rank - dim}" for dim in range(rank)]
 
 
+def whole_dims(tensor: TensorType) -> list[str]:
+    return ["_"] * len(tensor.shape)
+
+
 def normalised(dims: int | Iterable[int], rank: int) -> list[int]:
     """Dims counted from the left. A scalar has none, though ops accept 0 and -1 for it."""
     return [dim % rank for dim in ([dims] if isinstance(dims, int) else dims) if rank]
 
 
 def along(op: Op, dims: int | Iterable[int]) -> Rule:
-    """The rule of an op that works along `dims` of its first input, and separately for each
-    position in the others. Its tensors have that input's rank, or broadcast to it."""
-    rank = len(op.inputs[0].shape)
+    """The rule of an op that works along `dims`, and separately for each position in the others.
+    Its tensors have the same rank, or broadcast to it."""
+    rank = max(len(tensor.shape) for tensor in op.inputs + op.outputs)
     whole = {f"d{rank - dim}" for dim in normalised(dims, rank)}
 
     def term(tensor: TensorType) -> list[str]:
         return ["_" if name in whole else name for name in named_dims(tensor)]
+
+    return rule(op, ([term(t) for t in op.inputs], [term(t) for t in op.outputs]))
+
+
+def along_last(op: Op, count: int) -> Rule:
+    return along(op, range(-count, 0))
+
+
+def batched(op: Op, leading: int) -> Rule:
+    """The rule of an op whose tensors share their first dims, and need the others whole."""
+
+    def term(tensor: TensorType) -> list[str]:
+        return [f"b{dim}" if dim < leading else "_" for dim in range(len(tensor.shape))]
 
     return rule(op, ([term(t) for t in op.inputs], [term(t) for t in op.outputs]))

@@ -5,9 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardplan.spmd.rules.losses import BY_ELEMENT, BY_ROW, MEAN, NO_REDUCTION, SUM
 from shardplan.trace.decompositions.table import Arguments, Recorder, decomposes
 
-NO_REDUCTION, MEAN, SUM = range(3)
+
+@decomposes(*BY_ELEMENT, *BY_ROW)
+def _per_sample(recorder: Recorder, op: Any, args: Arguments) -> Tensor:
+    losses = recorder.record(str(op), op, {**args, "reduction": NO_REDUCTION})
+    return reduce_losses(losses, args["reduction"])
+
+
+@decomposes("nll_loss_nd", "nll_loss", "nll_loss2d")
+def _negative_log_likelihood(recorder: Recorder, op: Any, args: Arguments) -> Tensor:
+    any_rank = torch.ops.aten.nll_loss_nd.default
+    losses = recorder.record(str(any_rank), any_rank, {**args, "reduction": NO_REDUCTION})
+    target, weight = args["target"].long(), args["weight"]
+    counted = target != args["ignore_index"]
+    shares = counted if weight is None else weight[target * counted] * counted
+    return reduce_losses(losses, args["reduction"], shares)
 
 
 @decomposes("cross_entropy_loss")
