@@ -20,6 +20,13 @@ def schema(op: OpOverload) -> Any:
     return op._schema
 
 
+def operator_name(op: Any) -> str | None:
+    """The dotted name of an overload, of all an op's overloads, or of a `custom_op`."""
+    if isinstance(op, torch.library.CustomOpDef):
+        return str(op._opoverload)
+    return str(op) if isinstance(op, OpOverload | torch._ops.OpOverloadPacket) else None
+
+
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Fail unless `condition` holds, without making the host wait for a GPU."""
     torch._assert_async(condition, message)
