@@ -33,10 +33,15 @@ def rule_for(op: Op, width: int = 1) -> Rule | None:
     return found
 
 
+def rule_names(op: Op) -> tuple[str, ...]:
+    """The names under which a rule for `op` may be registered, the most exact first."""
+    return (op.name,) if op.is_function else (op.name, op.name.rpartition(".")[0])
+
+
 def _look_up(op: Op) -> Rule | None:
     import shardplan.spmd.rules  # noqa: F401  The rules import this module.
 
-    names = (op.name, op.name.rpartition(".")[0])
+    names = rule_names(op)
     for name in names:
         if name in FROM_USERS:
             return FROM_USERS[name](op)

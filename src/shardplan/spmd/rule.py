@@ -7,7 +7,7 @@ broadcast from the right. A dim of size 1 is never split.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -63,7 +63,7 @@ def rule(
     whole: Iterable[str] = (),
     contiguous: Iterable[str] = (),
     reduction: Reduction = "sum",
-    addends: Iterable[str] = (),
+    addends: Iterable[str | int] = (),
     rewrite: Rewrite | None = None,
     heavy: bool = False,
 ) -> Rule:
@@ -76,11 +76,12 @@ def rule(
         whole: factors that may not be split.
         contiguous: factors of which each rank must get one unbroken range.
         reduction: how the partial results of a split, missing factor combine.
-        addends: arguments that are added to a sum, as a bias is. One rank adds them.
+        addends: tensors that are added to a sum, as a bias is, by argument name or by position
+            among the tensor inputs. One rank adds them.
         rewrite: the call that one rank makes, where that is not the op with the same arguments.
         heavy: whether arithmetic, and not memory traffic, is the op's cost.
     """
-    input_terms, output_terms = _parse(spec) if isinstance(spec, str) else spec
+    input_terms, output_terms = parse_spec(spec) if isinstance(spec, str) else spec
     if len(input_terms) < len(op.inputs) or len(output_terms) != len(op.outputs):
         raise InputError(
             f"The rule {spec!r} has {len(input_terms)} inputs and {len(output_terms)} outputs, but "
@@ -102,7 +103,7 @@ def rule(
         frozenset(whole) | repeated | {factor for factor, size in known.items() if size == 0},
         frozenset(contiguous),
         reduction,
-        frozenset(op.args[name].index for name in addends if op.is_tensor(name)),
+        frozenset(_addend_positions(op, addends)),
         rewrite,
         heavy,
     )
@@ -118,7 +119,7 @@ def with_arguments(op: Op, **changes: Any) -> Call:
     return op.name, {**op.args, **changes}
 
 
-def _parse(spec: str) -> tuple[list[Term], list[Term]]:
+def parse_spec(spec: str) -> tuple[list[Term], list[Term]]:
     if spec.count("->") != 1:
         raise InputError(f"The rule {spec!r} needs one '->', as in 'm k, k n -> m n'.")
 
@@ -128,6 +129,19 @@ def _parse(spec: str) -> tuple[list[Term], list[Term]]:
 
     left, right = spec.split("->")
     return [term(text) for text in left.split(",")], [term(text) for text in right.split(",")]
+
+
+def _addend_positions(op: Op, addends: Iterable[str | int]) -> Iterator[int]:
+    for addend in addends:
+        if isinstance(addend, int):
+            yield addend
+        elif addend not in op.args:
+            raise InputError(
+                f"The rule of {op.name} has the addend {addend!r}, which is none of its arguments "
+                f"({', '.join(op.args)}). Give its position among the tensor inputs."
+            )
+        elif op.is_tensor(addend):
+            yield op.args[addend].index
 
 
 def _dims(op: Op, term: Term, tensor: TensorType) -> tuple[Dim, ...]:

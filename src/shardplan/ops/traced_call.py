@@ -1,0 +1,68 @@
+"""Traces a call of a function on example tensors, and runs the graph on them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardplan.graph.ir import Op
+from shardplan.graph.sizes import BATCH, Symbolic
+from shardplan.kernels.calls import call
+from shardplan.trace.inputs import Inputs
+from shardplan.trace.tracer import trace
+from shardplan.trace.trees import map_tree, tree_leaves
+
+
+class _AsModel(nn.Module):
+    """Holds a call's tensors as parameters and buffers, which the tracer stands in for."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Any) -> None:
+        super().__init__()
+        self.function, self.arguments = function, arguments
+        self.names: dict[int, str] = {}
+        for tensor in tree_leaves(arguments, Tensor).values():
+            name = self.names.setdefault(id(tensor), f"argument{len(self.names)}")
+            if tensor.requires_grad:
+                self.register_parameter(name, nn.Parameter(tensor.detach()))
+            else:
+                self.register_buffer(name, tensor.clone())
+
+    def forward(self) -> list[Tensor]:
+        def own(_: str, tensor: Tensor) -> Tensor:
+            return getattr(self, self.names[id(tensor)]).to(tensor.dtype)
+
+        args, kwargs = map_tree(self.arguments, Tensor, own)
+        return list(tree_leaves(self.function(*args, **kwargs), Tensor).values())
+
+
+class TracedCall:
+    def __init__(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self.model = _AsModel(function, [list(args), dict(kwargs)])
+        traced = trace(self.model, Inputs({}, {BATCH: 2}), loss=lambda *_: torch.zeros(()))
+        self.graph, self.objects = traced.graph, traced.objects
+        self.sizes: dict[str, Any] = {}
+        """The sizes that depend on the data, as far as the graph has run."""
+        graph, model = self.graph, self.model
+        given = {
+            **{value: model.get_parameter(name) for name, value in graph.parameters.items()},
+            **{value: model.get_buffer(name) for name, value in graph.buffers.items()},
+            **{value: traced.constants[name] for name, value in graph.constants.items()},
+        }
+        self.values = {v: x.to(getattr(torch, graph.types[v].dtype)) for v, x in given.items()}
+        self._device = next((tensor.device for tensor in given.values()), torch.device("cpu"))
+
+    def run(self) -> Iterator[tuple[Op, list[Tensor]]]:
+        """Run the graph unsharded into `values`, yielding each op with the inputs it had."""
+        for index in self.graph.ancestors([*self.graph.outputs, *self.graph.updates.values()]):
+            node = self.graph.nodes[index]
+            op, inputs = node.op, [self.values[value] for value in node.inputs]
+            results = call(op.name, op.args, inputs, self.sizes, self._device, self.objects)
+            self.values.update(zip(node.outputs, results, strict=True))
+            for kind, result in zip(op.outputs, results, strict=True):
+                for size, length in zip(kind.shape, result.shape, strict=True):
+                    if isinstance(size, Symbolic) and repr(size).isidentifier():
+                        self.sizes[repr(size)] = length
+            yield op, inputs
