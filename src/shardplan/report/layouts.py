@@ -1,0 +1,102 @@
+"""A plan's mesh, layouts and schedule in the field's words."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from shardplan.plan.model import Parameter, Plan
+from shardplan.report.text import counted
+
+_STORAGE_BY_RESIDENCY = {
+    "per_use": "fully sharded over {}",
+    "held": "ZeRO-2 over {}",
+    "accumulated": "ZeRO-1 over {}",
+}
+_RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
+
+
+def degree(plan: Plan, axes: Iterable[int]) -> int:
+    return math.prod(plan.mesh.shape[axis] for axis in axes)
+
+
+def mesh_words(plan: Plan) -> str:
+    return " × ".join(map(str, plan.mesh.shape))
+
+
+def crosses_nodes(plan: Plan, axis: int) -> bool:
+    shape, cluster = plan.mesh.shape, plan.config.cluster
+    return shape[axis] > 1 and cluster.devices_per_node % math.prod(shape[axis:]) != 0
+
+
+def axis_words(plan: Plan, axis: int) -> str:
+    """Such as "data, across nodes"."""
+    use = "data" if axis in plan.mesh.data_axes else "model"
+    if plan.config.cluster.nodes == 1:
+        return use
+    return f"{use}, {'across nodes' if crosses_nodes(plan, axis) else 'inside a node'}"
+
+
+def parameter_words(plan: Plan, parameter: Parameter) -> str:
+    """Such as "column-parallel over 8, fully sharded over 8"."""
+    computed = {axis for axes in parameter.dims_mapping for axis in axes}
+    stored = {axis for axes in parameter.stored_dims_mapping for axis in axes}
+    words = []
+    if (ways := degree(plan, computed)) > 1:
+        role = "split" if parameter.role in ("other", "replicated") else parameter.role
+        words.append(f"{role} over {ways}")
+    if (ways := degree(plan, stored - computed)) > 1:
+        words.append(_STORAGE_BY_RESIDENCY[parameter.residency].format(ways))
+    elif degree(plan, computed - stored) > 1:
+        ways = degree(plan, stored)
+        words.append(f"stored over {ways}" if ways > 1 else "stored whole")
+    return ", ".join([*(words or ["replicated"]), *([] if parameter.trainable else ["frozen"])])
+
+
+def split_words(plan: Plan, split: Mapping[str, list[int]]) -> str:
+    """Such as "out[0] over 8 (axis 0), in1[1] over 4 (axis 1)"."""
+    parts = [f"{dim} over {axes_words(plan, axes)}" for dim, axes in split.items() if axes]
+    return ", ".join(parts) or "replicated"
+
+
+def axes_words(plan: Plan, axes: list[int]) -> str:
+    noun = "axis" if len(axes) == 1 else "axes"
+    return f"{degree(plan, axes)} ({noun} {','.join(map(str, axes))})"
+
+
+def module_of(name: str) -> str:
+    """The module that runs an op."""
+    return name.partition(":")[0]
+
+
+def layouts_by_module(plan: Plan) -> dict[str, str]:
+    """A module goes by its weight's layout. Its other parameters, bar the bias, go by name."""
+    layouts = {}
+    for name, parameter in plan.parameters.items():
+        module, _, leaf = name.rpartition(".")
+        if leaf != "bias" or f"{module}.weight" not in plan.parameters:
+            layouts[module if module and leaf == "weight" else name] = parameter_words(
+                plan, parameter
+            )
+    return layouts
+
+
+def modules_by_layout(plan: Plan) -> dict[str, list[str]]:
+    modules = defaultdict(list)
+    for module, words in layouts_by_module(plan).items():
+        modules[words].append(module)
+    return dict(modules)
+
+
+def instances(entry: str) -> int:
+    """How many ops a schedule's entry stands for."""
+    return math.prod(int(last) - int(first) + 1 for first, last in _RANGE.findall(entry))
+
+
+def starred(entry: str) -> str:
+    """A schedule's entry with `*` for each range."""
+    return _RANGE.sub("*", entry)
+
+
+def schedule_words(entries: list[str]) -> str:
+    return counted(sum(map(instances, entries)), "op") if entries else "none"
