@@ -65,6 +65,14 @@ def has_backward_hooks(target: torch.nn.Module | torch.Tensor) -> bool:
     return bool(target._backward_hooks or target._backward_pre_hooks)
 
 
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def grouped_matmul() -> OpOverload:
+    return torch.ops.aten._grouped_mm.default
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
@@ -122,7 +130,16 @@ class SymbolTable:
     def __init__(self) -> None:
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-        self._shapes = ShapeEnv(duck_shape=False)
+        self._shapes: Any = ShapeEnv(duck_shape=False, specialize_zero_one=False)
+        self._is_harmless: Callable[[Any, bool], bool] | None = None
+        guarded = self._shapes.evaluate_expr
+
+        def evaluate(expression: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if self._is_harmless and type(hint) is bool and self._is_harmless(expression, hint):
+                return hint
+            return guarded(expression, hint, *args, **kwargs)
+
+        self._shapes.evaluate_expr = evaluate
         self._names: dict[Any, Any] = {}
         self.fake_mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
 
@@ -130,11 +147,22 @@ class SymbolTable:
         import sympy
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
+        from torch.utils._sympy.value_ranges import ValueRanges
 
         source = ConstantSource(name)
         created = self._shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
+        self._shapes.var_to_range[created] = ValueRanges(1, self._shapes.var_to_range[created].upper)
         self._names[created] = sympy.Symbol(name, integer=True, positive=True)
         return self._shapes.create_symintnode(created, hint=example, source=source)
+
+    @contextmanager
+    def ignoring(self, is_harmless: Callable[[Any, bool], bool] | None) -> Iterator[None]:
+        """Answer the tests of sizes that `is_harmless(test, answer)` picks without a guard."""
+        outer, self._is_harmless = self._is_harmless, is_harmless
+        try:
+            yield
+        finally:
+            self._is_harmless = outer
 
     def expression(self, value: Any) -> Any:
         """A symbolic number as a sympy expression over the names given to `create`."""

@@ -1,20 +1,22 @@
 """Cuts a graph into segments, and finds the segments that repeat.
 
 A segment is the unit in which parameters are gathered, gradients reduced and activations
-recomputed or offloaded. Repeats are found from the graph's structure, never from module names.
+recomputed or offloaded. Repeats are found from the graph's structure. The nesting of modules only
+guides where to cut; what they are called never matters.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
-from shardplan.graph.ir import Graph
+from shardplan.graph.ir import Graph, Node
 from shardplan.graph.sizes import Size
 
 _PERIODS_TRIED = 64
 _TYPICAL_SYMBOL = 64
+_MATRICES_IN_A_BLOCK = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,16 +49,19 @@ class _Cutter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.weights = set(graph.parameters.values())
-        texts: dict[str, int] = {}
-        self.tokens = [texts.setdefault(self._text(i), len(texts)) for i in range(len(graph.nodes))]
+        self.paths = [node.module.split(".") if node.module else [] for node in graph.nodes]
+        texts: dict[Hashable, int] = {}
+        self.tokens = [texts.setdefault(self._likeness(node), len(texts)) for node in graph.nodes]
         matrices = {value for value in self.weights if len(graph.types[value].shape) > 1}
         weighted = (not matrices.isdisjoint(node.inputs) for node in graph.nodes)
         self.matrices_before = list(accumulate(weighted, initial=0))
         self.crossing = self._crossing_bytes()
 
-    def _text(self, index: int) -> str:
-        node = self.graph.nodes[index]
-        return f"{node.op.text}{[value in self.weights for value in node.inputs]}"
+    def _likeness(self, node: Node) -> Hashable:
+        """Blocks are cut alike even where some are frozen, though they are not of one kind."""
+        shapes = tuple(kind.shape for kind in (*node.op.inputs, *node.op.outputs))
+        is_weight = tuple(value in self.weights for value in node.inputs)
+        return node.op.name, repr(node.op.args), shapes, is_weight
 
     def _crossing_bytes(self) -> list[int]:
         """Before each node, the bytes of the activations that have been made and are yet to be
@@ -76,6 +81,7 @@ class _Cutter:
         return tuple(
             (
                 self.tokens[index],
+                graph.nodes[index].op.text,
                 tuple(local.setdefault(value, len(local)) for value in graph.nodes[index].inputs),
                 tuple(local.setdefault(value, len(local)) for value in graph.nodes[index].outputs),
             )
@@ -87,40 +93,86 @@ class _Cutter:
         if run is None:
             yield from self._narrow_points(span)
             return
-        yield from run
-        yield from self.cuts(range(span.start, run[0]))
-        yield from self.cuts(range(run[-1], span.stop))
+        cuts = self._block_boundaries(run[1], span) or run
+        yield from cuts
+        yield from self.cuts(range(span.start, cuts[0]))
+        yield from self.cuts(range(cuts[-1], span.stop))
 
     def _longest_run(self, span: range) -> range | None:
         """The boundaries of the back-to-back repeats that fold away the most nodes."""
-        best, best_score = None, 0
-        for period in _likely_periods(self.tokens, span):
-            for start, stop in _periodic_stretches(self.tokens, span, period):
-                if self._matrices(start, start + period) and stop - start - period > best_score:
-                    best, best_score = (start, stop, period), stop - start - period
-        if best is None:
-            return None
-        start, stop, period = best
-        # Any rotation of a block repeats too. Take the one that is cut at the narrowest point.
-        starts = range(start, min(start + period, stop - 2 * period + 1))
-        start = min(starts, key=lambda first: (*self._cut_cost(first + period), first))
-        return range(start, stop + 1, period)
+        stretches = [
+            (start, stop, period)
+            for period in _likely_periods(self.tokens, span)
+            for start, stop in _periodic_stretches(self.tokens, span, period)
+            if self._matrices(start, start + period)
+        ]
+        for start, stop, period in sorted(stretches, key=lambda s: s[0] + s[2] - s[1]):
+            # Any rotation of a block repeats too. Take the one that is cut at the narrowest point.
+            starts = range(start, min(start + period, stop - 2 * period + 1))
+            second = min((first + period for first in starts), key=self._cut_cost)
+            if self._feeds(range(second - period, second), range(second, second + period)):
+                return range(second - period, stop + 1, period)
+        return None
+
+    def _feeds(self, first: range, second: range) -> bool:
+        """Whether one repeat's weights work on the other's result. Projections of one input to
+        queries, keys and values repeat too, but side by side."""
+        nodes = self.graph.nodes
+        reached: set[int] = set()
+        for index in range(first.start, second.stop):
+            is_reached, has_matrix = (
+                reached & {*nodes[index].inputs},
+                self._matrices(index, index + 1),
+            )
+            if is_reached and has_matrix and index in second:
+                return True
+            if is_reached or (has_matrix and index in first):
+                reached.update(nodes[index].outputs)
+        return False
+
+    def _block_boundaries(self, cut: int, span: range) -> list[int]:
+        """If `cut` ends a block, the boundaries of that block and its siblings. Some of these may
+        differ from the rest, as a first block or every other one does."""
+        depth = self._depth(cut)
+        parent = self.paths[cut][:depth]
+        blocks = []
+        for path, indices in groupby(span, lambda index: self.paths[index][: depth + 1]):
+            members = list(indices)
+            if len(path) > depth and path[:depth] == parent:
+                blocks.append(range(members[0], members[-1] + 1))
+        blocks = [block for block in blocks if self._matrices(block.start, block.stop) > 1]
+        for _, group in groupby(pairwise(blocks), lambda pair: pair[0].stop == pair[1].start):
+            pairs = list(group)
+            if any(before.stop == after.start == cut for before, after in pairs):
+                return [pairs[0][0].start, *(after.start for _, after in pairs), pairs[-1][1].stop]
+        return []
 
     def _narrow_points(self, span: range) -> Iterator[int]:
-        """Halve a stretch without repeats until each part has few weights."""
+        """Divide a stretch without repeats, between its outermost modules first, until each part
+        has few weights."""
         most = max(4, math.isqrt(self.matrices_before[-1]) // 2)
         total = self._matrices(span.start, span.stop)
         if total <= most:
             return
-        middle = [i for i in span if total <= 4 * self._matrices(span.start, i) <= 3 * total]
-        cut = min(middle, key=self._cut_cost)
+
+        def cost(index: int) -> tuple[int, bool, int]:
+            is_central = total <= 4 * self._matrices(span.start, index) <= 3 * total
+            return self._depth(index), not is_central, self.crossing[index]
+
+        cut = min((i for i in span if 0 < self._matrices(span.start, i) < total), key=cost)
+        ends = max(self.crossing[span.start], self.crossing[span.stop])
+        if total <= _MATRICES_IN_A_BLOCK and self._depth(cut) and self.crossing[cut] > ends > 0:
+            return  # The cut would pass through a residual branch.
         yield cut
         yield from self._narrow_points(range(span.start, cut))
         yield from self._narrow_points(range(cut, span.stop))
 
     def _cut_cost(self, index: int) -> tuple[int, int]:
-        before, after = (self.graph.nodes[i].module.split(".") for i in (index - 1, index))
-        return self.crossing[index], _shared_depth(before, after)
+        return self.crossing[index], self._depth(index)
+
+    def _depth(self, index: int) -> int:
+        """How many modules a cut before this node would divide."""
+        return _shared_depth(self.paths[index - 1], self.paths[index])
 
     def _matrices(self, start: int, stop: int) -> int:
         return self.matrices_before[stop] - self.matrices_before[start]

@@ -18,6 +18,8 @@ from shardplan.errors import InputError, ShardplanError
 
 HUB_DEADLINE_S = 60.0
 _OPTIONS = ("attn_implementation", "experts_implementation", "num_labels", "output_attentions")
+# Checkpoints hold these and models read them, even where the config's class declares none.
+_TOKEN_IDS = tuple(f"{role}_token_id" for role in ("bos", "eos", "pad", "decoder_start"))
 _WITHOUT_HUB = "a folder or config.json, or set model.hf_type and give the sizes in [model.args]"
 
 
@@ -189,7 +191,8 @@ def _is_derived(cls: Any, saved: dict[str, Any], name: str, config: Any) -> bool
 def _check_field(
     cls: Any, saved: dict[str, Any], config: Any, name: str, value: Any, key: str
 ) -> None:
-    declared = {*vars(config), *inspect.signature(cls).parameters, *cls.attribute_map, *_OPTIONS}
+    declared = {*vars(config), *inspect.signature(cls).parameters, *cls.attribute_map}
+    declared |= {*_OPTIONS, *_TOKEN_IDS}
     known = sorted(field for field in declared - {"kwargs"} if not field.startswith("_"))
     if name in known or name in (getattr(config, "rope_parameters", None) or ()):
         return

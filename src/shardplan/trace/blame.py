@@ -1,5 +1,6 @@
 """Finds the line of a user's code that an error came from."""
 
+import linecache
 import os
 import sysconfig
 import traceback
@@ -23,11 +24,15 @@ def describe(error: BaseException) -> str:
 def source_line(error: BaseException) -> str:
     """The innermost line outside torch and shardplan, to append to a message."""
     if isinstance(error, SyntaxError) and error.filename:
-        return f"\n  at {error.filename}:{error.lineno}\n    {(error.text or '').strip()}"
+        return quote(error.filename, error.lineno or 1)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if is_users(frame.filename):
-            return f"\n  at {frame.filename}:{frame.lineno}\n    {frame.line}"
+            return quote(frame.filename, frame.lineno or 1)
     return ""
+
+
+def quote(filename: str, line: int) -> str:
+    return f"\n  at {filename}:{line}\n    {linecache.getline(filename, line).strip()}".rstrip()
 
 
 def is_users(filename: str) -> bool:

@@ -11,40 +11,34 @@ from shardplan import torch_private
 from shardplan.graph.edit import without_dead_code
 from shardplan.graph.ir import Graph, Named, Node, Op, Operand, TensorType, map_arguments
 from shardplan.graph.sizes import Size, Symbolic, product, symbol, symbols_in
+from shardplan.trace.calls import Call, Verbatim
 from shardplan.trace.inputs import dtype_name
-from shardplan.trace.recorder import Call, Recorder
-from shardplan.trace.stand_ins import StandIns
+from shardplan.trace.recorder import Recorder
+from shardplan.trace.replay import Step
 from shardplan.trace.traced import Meta
 
 _PLAIN = (bool, int, float, complex, str, type(None), Operand)
 _BY_NAME = (torch.dtype, torch.layout, torch.memory_format)
 
 
-def to_graph(
-    recorder: Recorder,
-    inputs: dict[str, int],
-    stand_ins: StandIns,
-    loss: int | None,
-    outputs: list[int],
-    updates: dict[str, int],
-) -> tuple[Graph, dict[str, Any], dict[str, Tensor]]:
+def to_graph(recorder: Recorder, step: Step) -> tuple[Graph, dict[str, Any], dict[str, Tensor]]:
     """The graph, the objects that it names, and the values of its constants."""
     converter = _Converter(recorder)
     constants = {f"constant{i}": value for i, value in enumerate(recorder.constants)}
     types = [converter.type(meta) for meta in recorder.metas]
     nodes = [Node(converter.op(r.call), r.inputs, r.outputs, r.module) for r in recorder.records]
     guards = sorted({torch_private.python_source(guard) for guard in recorder.symbols.guards()})
-    known = {name for value in inputs.values() for name in _symbols(types[value])}
+    known = {name for value in step.inputs.values() for name in _symbols(types[value])}
     graph = Graph(
         types,
         nodes,
-        inputs,
-        stand_ins.parameters,
-        stand_ins.buffers,
+        step.inputs,
+        step.parameters,
+        step.buffers,
         constants,
-        loss,
-        tuple(outputs),
-        updates,
+        step.loss,
+        tuple(step.outputs),
+        step.updates,
         tuple(map(symbol, guards)),
         _bounds(nodes, known),
     )
@@ -71,7 +65,7 @@ class _Converter:
     def op(self, call: Call) -> Op:
         if call not in self._ops:
             is_function = call.name.startswith("function.")
-            name = self._named(call.function.__self__, call.name) if is_function else call.name  # type: ignore[attr-defined]
+            name = self._named(call.function.__self__, call.name) if is_function else call.name
             self._ops[call] = Op(
                 name,
                 {key: map_arguments(value, self._argument) for key, value in call.args.items()},
@@ -90,6 +84,9 @@ class _Converter:
             return self._sizes[key]
         if type(leaf) in _PLAIN:
             return leaf
+        if isinstance(leaf, Verbatim):
+            self.objects[leaf.text] = leaf.value
+            return Named(leaf.text)
         if isinstance(leaf, torch.device):
             return Named("device")
         return Named(str(leaf) if isinstance(leaf, _BY_NAME) else self._named(leaf, "object"))

@@ -1,6 +1,6 @@
 """Turns in-place ops, and writes through views, into pure ops."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -22,7 +22,9 @@ def current_value(recorder: "Recorder", slot: Slot) -> int:
     view = slot.view
     if view and current_value(recorder, view.parent) != view.parent_value:
         view.parent_value = view.parent.value
-        slot.value = _take(view, _snapshot(recorder, view.parent)).slot.value
+        # The view keeps its own link to autograd, whatever the mode in which it is read.
+        with torch.set_grad_enabled(view.tracked):
+            slot.value = _take(view, _snapshot(recorder, view.parent)).slot.value
     return slot.value
 
 
@@ -33,6 +35,8 @@ def run_in_place(recorder: "Recorder", op: Any, args: dict[str, Any]) -> Any:
     kind = op.overloadpacket.__name__
     rest = {key: value for key, value in args.items() if key not in {a.name for a in written}}
     if kind in ("requires_grad_", "detach_"):
+        if targets[0].slot.frozen:
+            raise Untraceable(f"it changes requires_grad of {targets[0].slot.frozen}")
         if kind == "detach_" or not args["requires_grad"]:
             _rebind(targets[0], Traced(targets[0].slot).detach())
         return targets[0]
@@ -41,6 +45,8 @@ def run_in_place(recorder: "Recorder", op: Any, args: dict[str, Any]) -> Any:
     elif written != declared[:1] or kind in ("resize_", "set_", "as_strided_"):
         raise Untraceable(f"it changes its arguments in place with {op}; use the op that copies")
     elif torch.Tag.inplace_view in op.tags:
+        if targets[0].slot.frozen:
+            raise Untraceable(f"it writes in place to {targets[0].slot.frozen}")
         _rebind(targets[0], _pure(op, kind, {**args, "self": Traced(targets[0].slot)}))
         return targets[0]
     else:
@@ -86,17 +92,41 @@ def _write(recorder: "Recorder", slot: Slot, new: Any) -> None:
     view = slot.view
     tracked = recorder.metas[current_value(recorder, slot)].differentiable
     if tracked and not torch.is_grad_enabled():
-        raise Untraceable(
-            "it changes a tensor in place behind autograd's back, under no_grad or through "
-            "detach(); compute a new tensor instead"
-        )
+        _refuse_untracked_write(slot)
     if view is None:
-        slot.value = current_value(recorder, new.slot)
+        slot.value = current_value(recorder, _laid_out_like(slot.meta.fake, new).slot)
+    elif not view.tracked:
+        _refuse_untracked_write(view.parent)
     elif view.op is torch.ops.aten.detach.default:
-        with torch.no_grad():
-            _write(recorder, view.parent, new.detach())
+        if recorder.metas[current_value(recorder, view.parent)].differentiable or new.requires_grad:
+            _refuse_untracked_write(view.parent)
+        _write(recorder, view.parent, new)
     else:
         _write(recorder, view.parent, _put(view, _snapshot(recorder, view.parent), new))
+
+
+def _refuse_untracked_write(slot: Slot) -> NoReturn:
+    while slot.view:
+        slot = slot.view.parent
+    if slot.frozen:
+        raise Untraceable(f"it writes in place to {slot.frozen}")
+    raise Untraceable(
+        "it changes a tensor in place behind autograd's back, under no_grad or through "
+        "detach(); compute a new tensor instead"
+    )
+
+
+def _laid_out_like(target: Tensor, new: Tensor) -> Any:
+    """A write leaves its target's strides as they were, and a later `view` relies on them."""
+    if new.dim() < 2:
+        return new
+    strides = [torch_private.example(stride) for stride in target.stride()]
+    order = sorted(range(new.dim()), key=lambda dim: -strides[dim])
+    if order == sorted(order):
+        return new.contiguous()
+    if strides == [torch_private.example(stride) for stride in new.stride()]:
+        return new
+    return new.permute(order).contiguous().permute([order.index(dim) for dim in sorted(order)])
 
 
 def _snapshot(recorder: "Recorder", slot: Slot) -> Traced:

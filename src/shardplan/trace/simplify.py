@@ -1,18 +1,16 @@
 """Rewrites that keep a graph's results and let it be split as an expert would split it."""
 
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
-import torch
-
 from shardplan.graph.edit import Editor
-from shardplan.graph.ir import Graph, Node, Operand, TensorType, leaves
-from shardplan.graph.sizes import BATCH, Sizes, evaluate, product
-from shardplan.kernels.calls import interpret
+from shardplan.graph.ir import Graph, Node, Operand, TensorType
+from shardplan.graph.sizes import Sizes, product
+from shardplan.trace.masks import mask_pattern
 
 _ATTENTION = "aten.scaled_dot_product_attention.default"
 _RESHAPES = ("view", "reshape", "unsqueeze")
-_LONGEST_MASK_CHECKED = 16_384
 
 
 def simplify(graph: Graph, sizes: Sizes) -> Graph:
@@ -21,63 +19,38 @@ def simplify(graph: Graph, sizes: Sizes) -> Graph:
 
 
 def _restore_attention(graph: Graph, sizes: Sizes) -> Graph:
-    """While traced, transformers spells out causal masks and repeats grouped key heads. Both cost
-    memory, and a mask rules out flash attention."""
+    """While traced, transformers spells out causal and empty masks, and repeats grouped key heads.
+    All cost memory, and a mask rules out flash attention."""
     editor = Editor(graph)
-    causal: dict[int, bool] = {}
+    patterns = cache(partial(mask_pattern, graph, sizes))
+    guards = set(graph.guards)
 
     def visit(node: Node) -> list[int] | None:
         if node.op.name != _ATTENTION:
             return None
         args, inputs = dict(node.op.args), list(node.inputs)
-        if len(inputs) == 4 and node.op.shape("query")[-2] == node.op.shape("key")[-2]:
-            if inputs[3] not in causal:
-                causal[inputs[3]] = _is_causal(graph, inputs[3], sizes)
-            if causal[inputs[3]]:
-                args.update(attn_mask=None, is_causal=True)
+        if len(inputs) == 4 and not args["is_causal"] and (pattern := patterns(inputs[3])):
+            is_square = node.op.shape("query")[-2] == node.op.shape("key")[-2]
+            if is_square or not pattern.is_causal:
+                args.update(attn_mask=None, is_causal=pattern.is_causal)
+                guards.update(pattern.guards)
                 inputs.pop()
         key, value = (_before_repeating_heads(graph, tensor) for tensor in inputs[1:3])
         # On CUDA, only the flash kernel takes grouped heads, and it takes no mask.
-        grouped = len(inputs) == 3 and key is not None and value is not None
-        if grouped and graph.types[key].shape[:2] == graph.types[value].shape[:2]:  # type: ignore[index]
-            args["enable_gqa"] = True
-            inputs[1:3] = key, value  # type: ignore[assignment]
+        if len(inputs) == 3 and key is not None and value is not None:
+            heads = [graph.types[tensor].shape[:2] for tensor in (key, value)]
+            if heads[0] == heads[1]:
+                args["enable_gqa"] = True
+                inputs[1:3] = key, value
         if args == node.op.args:
             return None
         return [editor.add(_ATTENTION, args, inputs, node.op.outputs[0], random=node.op.random)]
 
-    return editor.rewrite(visit)
-
-
-def _is_causal(graph: Graph, mask: int, sizes: Sizes) -> bool:
-    """Whether a mask depends on nothing but sizes, and comes out as the plain causal one."""
-    nodes = [graph.nodes[index] for index in graph.ancestors([mask])]
-    made = {value for node in nodes for value in node.outputs}
-    if mask not in made or any(n.op.random or not made.issuperset(n.inputs) for n in nodes):
-        return False
-    # A window or a chunk shows once the sequence is longer than any number in the mask's code.
-    numbers = [abs(x) for n in nodes for x in leaves([*n.op.args.values()]) if type(x) is int]
-    longest = 2 * max([32, *(number for number in numbers if number < 2**31)])
-    for length in (longest, 3):
-        trial = {name: min(size, 2 if name == BATCH else length) for name, size in sizes.items()}
-        rows = evaluate(graph.types[mask].shape[-1], trial)
-        if rows > _LONGEST_MASK_CHECKED:
-            return False
-        if length == longest or graph.holds_for({**trial, BATCH: max(sizes[BATCH], 2)}):
-            (values,) = interpret(graph, [mask], {}, trial, torch.device("cpu"), {})
-            allowed = torch.ones(rows, rows, dtype=torch.bool).tril()
-            if values.is_floating_point():
-                forbidden = values <= torch.finfo(values.dtype).min
-                values = values == 0
-                if not (values | forbidden).all():
-                    return False
-            if values.shape[-2:] != allowed.shape or not (values == allowed).all():
-                return False
-    return True
+    return replace(editor.rewrite(visit), guards=tuple(sorted(guards, key=repr)))
 
 
 def _before_repeating_heads(graph: Graph, value: int) -> int | None:
-    """`x`, if `value` is `x[:, :, None].expand(b, kv, group, s, d).reshape(b, kv * group, s, d)`."""
+    """`x`, if `value` is `x[:, :, None].expand(b, kv, n, s, d).reshape(b, kv * n, s, d)`."""
     shapes = [graph.types[value].shape]
     for kinds in (("reshape", "view"), ("expand",), ("unsqueeze",)):
         node = graph.producer(value)

@@ -6,10 +6,16 @@ from typing import Any, NoReturn
 import torch
 
 from shardplan import torch_private
+from shardplan.trace.guards import is_about_layout
 
 
-class Untraceable(Exception):  # noqa: N818
+class Untraceable(Exception):
     """Something that the model does and a graph cannot. The tracer adds where it happened."""
+
+    def __init__(self, reason: str, line: tuple[str, int] | None = None) -> None:
+        super().__init__(reason)
+        self.line = line
+        """The file and line to blame, where that is not the one that raised this."""
 
 
 @dataclass(eq=False)
@@ -18,6 +24,7 @@ class Meta:
 
     fake: torch.Tensor
     differentiable: bool
+    symbols: torch_private.SymbolTable
 
 
 @dataclass(eq=False)
@@ -31,6 +38,8 @@ class View:
     position: int
     """Which of the op's results it is."""
     parent_value: int
+    tracked: bool
+    """False if it was taken under `no_grad`, and so cut off from its parent's gradient."""
 
 
 @dataclass(eq=False)
@@ -50,7 +59,10 @@ class Traced(torch.Tensor):
 
     @staticmethod
     def __new__(cls: type["Traced"], slot: Slot) -> "Traced":
-        tensor = torch_private.tensor_without_data(cls, slot.meta.fake, slot.meta.differentiable)
+        with slot.meta.symbols.ignoring(is_about_layout):
+            tensor = torch_private.tensor_without_data(
+                cls, slot.meta.fake, slot.meta.differentiable
+            )
         tensor.slot = slot
         return tensor
 
@@ -75,6 +87,14 @@ class Traced(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         raise Untraceable("it assigns to a tensor's .data; compute a new tensor instead")
 
+    @property
+    def grad(self) -> NoReturn:  # type: ignore[override]
+        raise Untraceable("it reads a gradient, which no rank has whole; read it after backward")
+
+    def contiguous(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with self.slot.meta.symbols.ignoring(is_about_layout):
+            return super().contiguous(*args, **kwargs)
+
     def tolist(self) -> Any:
         return [row.tolist() for row in self.unbind()] if self.dim() else self.item()
 
@@ -86,6 +106,8 @@ class Traced(torch.Tensor):
             "it registers a gradient hook, which would see one rank's share of the gradient; "
             "put the hook's work in the backward of a torch.autograd.Function"
         )
+
+    register_post_accumulate_grad_hook = register_hook
 
     def retain_grad(self) -> NoReturn:
         raise Untraceable("it retains an activation's gradient, which no rank has whole")
