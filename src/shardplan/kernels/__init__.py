@@ -1,5 +1,6 @@
 """The ops that graphs call as `shardplan.NAME`: what one rank does where no ATen op does it."""
 
+from shardplan.kernels.alignment import ctc_losses
 from shardplan.kernels.experts import part_of_grouped_mm
 from shardplan.kernels.local import (
     attend_with_heads,
@@ -7,6 +8,7 @@ from shardplan.kernels.local import (
     own_rows,
     pairs_as_complex,
     restride,
+    unless_empty,
 )
 from shardplan.kernels.reductions import share_of_extreme, share_of_logsumexp, share_of_mean, ties
 from shardplan.kernels.statistics import mean_and_variance, moments, normalise_channels
@@ -15,6 +17,7 @@ from shardplan.kernels.vocabulary import class_terms, masked_embedding
 __all__ = [
     "attend_with_heads",
     "class_terms",
+    "ctc_losses",
     "index_each_row",
     "masked_embedding",
     "mean_and_variance",
@@ -28,4 +31,5 @@ __all__ = [
     "share_of_logsumexp",
     "share_of_mean",
     "ties",
+    "unless_empty",
 ]

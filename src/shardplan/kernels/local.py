@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from shardplan.kernels.calls import function_for, tensors_in
+
 
 def attend_with_heads(
     query: Tensor, key: Tensor, value: Tensor, start: int, group: int, **options: Any
@@ -48,3 +50,21 @@ def pairs_as_complex(source: Tensor) -> Tensor:
     ):
         source = source.clone(memory_format=torch.contiguous_format)
     return torch.view_as_complex(source)
+
+
+def unless_empty(
+    operator: str, result_shape: Sequence[int], result_dtypes: Sequence[torch.dtype], **args: Any
+) -> Any:
+    """Call an op, or stand in for it where its results have no elements."""
+    if 0 not in result_shape:
+        return function_for(operator, {})(**args)
+    tensors = tensors_in(list(args.values()))
+    # Backward must still reach the inputs, since other ranks wait in their collectives.
+    link = sum(tensor.sum().real for tensor in tensors if tensor.requires_grad)
+    empty = torch.zeros(result_shape, device=tensors[0].device) + link
+    return [empty.to(dtype) for dtype in result_dtypes]
+
+
+def has_data(tensor: Tensor) -> bool:
+    """False for the fake tensors on which a kernel is traced and priced."""
+    return tensor.untyped_storage().device.type != "meta"

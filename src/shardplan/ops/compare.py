@@ -33,8 +33,14 @@ class Comparison:
             tensor.detach().requires_grad_(kind.differentiable)
             for tensor, kind in zip(tensors, op.inputs, strict=True)
         ]
+        state = torch.get_rng_state()
         self.outputs = self._run_whole()
-        self.is_random = op.random and any(map(difference, self._run_whole(), self.outputs))
+        # Every user's op is marked as random, for want of knowing.
+        self.is_random = op.random and (
+            op.name.startswith("aten.")
+            or not torch.equal(state, torch.get_rng_state())
+            or any(map(difference, self._run_whole(), self.outputs))
+        )
         """Ranks draw their own numbers for such a call, so only its shapes can be compared."""
         self._tolerance = tolerance_for([*self._inputs, *self.outputs])
         self._weights = [torch.randn_like(x) if x.requires_grad else None for x in self.outputs]

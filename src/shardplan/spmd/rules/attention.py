@@ -6,13 +6,16 @@ from shardplan.graph.ir import Op
 from shardplan.graph.sizes import quotient
 from shardplan.spmd.registry import register
 from shardplan.spmd.rule import Call, Rule, Shard, Term, rule
+from shardplan.spmd.rules.terms import skipped_when_empty
 
 
 @register("scaled_dot_product_attention")
 def attention(op: Op) -> Rule | None:
     query, key, value = (op.shape(name) for name in ("query", "key", "value"))
     if not op.args["enable_gqa"] or query[-3] == key[-3] == value[-3]:
-        return rule(op, _terms(op, [], []), heavy=True)
+        found = rule(op, _terms(op, [], []), heavy=True)
+        # Given empty keys, the kernel does not broadcast the queries to them.
+        return found if query[:-1] == op.outputs[0].shape[:-1] else skipped_when_empty(op, found)
     group = quotient(query[-3], key[-3])
     if key[-3] != value[-3] or group is None:
         return None

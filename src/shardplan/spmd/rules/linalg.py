@@ -2,8 +2,8 @@
 
 from shardplan.graph.ir import Op
 from shardplan.spmd.registry import register
-from shardplan.spmd.rule import Rule, replicated
-from shardplan.spmd.rules.terms import along, along_last, batched
+from shardplan.spmd.rule import Rule, replicated, rule
+from shardplan.spmd.rules.terms import along, along_last, batched, skipped_when_empty
 
 _TRANSFORMS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
 
@@ -34,5 +34,11 @@ def solve(op: Op) -> Rule:
 @register("fft_fftshift", "fft_ifftshift")
 def fourier(op: Op) -> Rule:
     if op.args["dim"] is None:
-        return along_last(op, len(op.args.get("s") or op.shape("self")))
-    return along(op, op.args["dim"])
+        return skipped_when_empty(op, along_last(op, len(op.args.get("s") or op.shape("self"))))
+    return skipped_when_empty(op, along(op, op.args["dim"]))
+
+
+@register("stft")
+def short_time_fourier(op: Op) -> Rule:
+    spectra = " _" * (len(op.outputs[0].shape) - len(op.shape("self")) + 1)
+    return skipped_when_empty(op, rule(op, f"... _, _ -> ... {spectra}"))

@@ -72,3 +72,9 @@ def class_terms(op: Op) -> Rule:
         reduction="logsumexp",
         rewrite=lambda shard: with_arguments(op, start=shard.start("c")),
     )
+
+
+@register("shardplan.ctc_losses")
+def ctc(op: Op) -> Rule:
+    # Targets in one dim are the samples' targets joined, and no rank knows where its own begin.
+    return rule(op, "_ n _, n _, n, n -> n") if len(op.shape("targets")) == 2 else replicated(op)

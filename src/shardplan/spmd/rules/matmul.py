@@ -6,8 +6,8 @@ from collections import Counter
 from shardplan.graph.ir import Op
 from shardplan.graph.sizes import quotient
 from shardplan.spmd.registry import register
-from shardplan.spmd.rule import Call, Rule, Shard, Term, replicated, rule
-from shardplan.spmd.rules.terms import named_dims, normalised
+from shardplan.spmd.rule import Call, Rule, Shard, Term, replicated, rule, with_arguments
+from shardplan.spmd.rules.terms import named_dims, normalised, skipped_when_empty
 
 _GROUPED_ALIGNMENT_BYTES = 16
 
@@ -42,7 +42,8 @@ def add_product(op: Op) -> Rule:
     }[op.kind]
     bias = result[len(result) - len(op.shape("self")) :]
     terms = [list(bias), list(left), list(right)], [list(result)]
-    return rule(op, terms, addends=["self"], heavy=op.kind != "addr")
+    found = rule(op, terms, addends=["self"], heavy=op.kind != "addr")
+    return skipped_when_empty(op, found, "m") if op.kind == "addmv" else found
 
 
 @register("outer", "ger")
@@ -129,3 +130,12 @@ def grouped_matmul(op: Op) -> Rule:
         rewrite=own_rows_and_groups,
         heavy=True,
     )
+
+
+@register("shardplan.part_of_grouped_mm")
+def part_of_grouped_matmul(op: Op) -> Rule:
+    def own_rows_and_groups(shard: Shard) -> Call:
+        return with_arguments(op, first_row=shard.start("t"), first_group=shard.start("e"))
+
+    spec = "t k, e k n, _ -> t n"
+    return rule(op, spec, contiguous=["t", "e"], rewrite=own_rows_and_groups, heavy=True)

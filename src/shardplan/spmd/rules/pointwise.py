@@ -3,7 +3,7 @@
 from shardplan.graph.ir import Op
 from shardplan.spmd.registry import register
 from shardplan.spmd.rule import Rule, Term, rule
-from shardplan.spmd.rules.terms import along, named_dims, normalised
+from shardplan.spmd.rules.terms import along, named_dims, normalised, skipped_when_empty
 
 _ARITHMETIC = """
     abs absolute add addcdiv addcmul angle ceil clamp clamp_max clamp_min clip copysign deg2rad div
@@ -44,7 +44,7 @@ _COPIES = """
 """
 _RANDOM = """
     _standard_gamma alpha_dropout bernoulli binomial cauchy dropout exponential geometric log_normal
-    native_dropout normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal_functional
+    normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal_functional
     poisson random rrelu uniform
 """
 
@@ -54,6 +54,11 @@ _RANDOM = """
 @register(*(f"special_{name}" for name in _SPECIAL.split()))
 def pointwise(op: Op) -> Rule:
     return rule(op, ([["..."]] * len(op.inputs), [["..."]] * len(op.outputs)))
+
+
+@register("native_dropout")
+def dropout_with_mask(op: Op) -> Rule:
+    return skipped_when_empty(op, pointwise(op))
 
 
 @register("feature_dropout", "feature_alpha_dropout")

@@ -4,7 +4,14 @@ from shardplan.graph.ir import Op
 from shardplan.graph.sizes import product
 from shardplan.spmd.registry import register
 from shardplan.spmd.rule import Call, Reduction, Rewrite, Rule, Shard, Term, replicated, rule
-from shardplan.spmd.rules.terms import along, along_last, named_dims, normalised, whole_dims
+from shardplan.spmd.rules.terms import (
+    along,
+    along_last,
+    named_dims,
+    normalised,
+    skipped_when_empty,
+    whole_dims,
+)
 
 
 def reduced_dims(op: Op) -> list[int]:
@@ -85,7 +92,7 @@ def over_whole_dims(op: Op) -> Rule:
 def quantile(op: Op) -> Rule:
     (source,), (result,) = _terms(op, partial=False)
     levels = whole_dims(op.inputs[1]) if op.is_tensor("q") else []
-    return rule(op, ([source, levels], [[*levels, *result]]))
+    return skipped_when_empty(op, rule(op, ([source, levels], [[*levels, *result]])))
 
 
 @register("cosine_similarity", "pairwise_distance")
@@ -97,9 +104,9 @@ def between_pairs(op: Op) -> Rule:
 
 
 @register("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "diff")
-@register("sort", "argsort", "topk", "linalg_cross")
+@register("sort", "argsort", "msort", "topk", "linalg_cross")
 def scan(op: Op) -> Rule:
-    return along(op, op.args["dim"])
+    return along(op, op.args.get("dim", 0))
 
 
 @register("multinomial")

@@ -4,7 +4,14 @@ from shardplan.graph.ir import Op, leaves
 from shardplan.graph.sizes import Size
 from shardplan.spmd.registry import register
 from shardplan.spmd.rule import Call, Rule, Shard, Term, replicated, rule, with_arguments
-from shardplan.spmd.rules.terms import along, along_last, named_dims, normalised, whole_dims
+from shardplan.spmd.rules.terms import (
+    along,
+    along_last,
+    named_dims,
+    normalised,
+    of_each_plane,
+    whole_dims,
+)
 
 _REVERSING = ("t", "t_copy", "numpy_T", "matrix_H")
 
@@ -145,7 +152,7 @@ def stack(op: Op) -> Rule:
 def pad(op: Op) -> Rule:
     amounts = op.args["pad"]
     if op.args.get("mode", "constant") != "constant":
-        return along_last(op, len(amounts) // 2)
+        return of_each_plane(op, len(amounts) // 2)
     return along(op, {-1 - i // 2 for i, amount in enumerate(amounts) if amount != 0})
 
 
@@ -166,7 +173,7 @@ def triangle(op: Op) -> Rule:
     return along_last(op, 2)
 
 
-@register("diagonal", "diagonal_copy", "diag_embed", "diagonal_scatter")
+@register("diagonal", "diagonal_copy", "linalg_diagonal", "diag_embed", "diagonal_scatter")
 def diagonal(op: Op) -> Rule:
     embeds = op.kind == "diag_embed"
     matrix = named_dims(

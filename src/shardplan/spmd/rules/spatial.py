@@ -3,7 +3,7 @@
 from shardplan.graph.ir import Op
 from shardplan.spmd.registry import register
 from shardplan.spmd.rule import Call, Rule, Shard, rule, with_arguments
-from shardplan.spmd.rules.terms import along_last, batched
+from shardplan.spmd.rules.terms import batched, of_each_plane, skipped_when_empty
 
 
 def _in_dims(*patterns: str, counts: str = "123") -> list[str]:
@@ -30,7 +30,7 @@ def convolution(op: Op) -> Rule:
 @register(*_in_dims("adaptive_avg_pool{}d", "adaptive_max_pool{}d"))
 @register(*_in_dims("max_unpool{}d", counts="23"))
 def pool(op: Op) -> Rule:
-    return along_last(op, int(next(filter(str.isdigit, op.kind))))
+    return of_each_plane(op, int(next(filter(str.isdigit, op.kind))))
 
 
 @register(*_in_dims("upsample_nearest{}d", "_upsample_nearest_exact{}d"))
@@ -41,7 +41,7 @@ def resample(op: Op) -> Rule:
     space = int(next(filter(str.isdigit, op.kind)))
     leading = len(op.inputs[0].shape) - space
     # Without a batch dim, fractional pooling's samples still have one.
-    return batched(op, leading if leading == 2 else 0)
+    return skipped_when_empty(op, batched(op, leading if leading == 2 else 0), "b1")
 
 
 @register("grid_sampler")
@@ -77,7 +77,7 @@ def pixel_shuffle(op: Op) -> Rule:
     deep, wide = "... (c block) h w", "... c (h down) (w across)"
     sizes = {"block": factor**2, "down": factor, "across": factor}
     spec = f"{deep} -> {wide}" if op.kind == "pixel_shuffle" else f"{wide} -> {deep}"
-    return rule(op, spec, sizes=sizes, whole=sizes)
+    return skipped_when_empty(op, rule(op, spec, sizes=sizes, whole=sizes))
 
 
 @register("channel_shuffle")

@@ -1,9 +1,10 @@
 """Vocabulary for writing rules."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from shardplan.graph.ir import Op, TensorType
-from shardplan.spmd.rule import Rule, rule
+from shardplan.graph.ir import Named, Op, TensorType
+from shardplan.spmd.rule import Call, Rule, Shard, rule
 
 
 def named_dims(tensor: TensorType, whole: Iterable[int] = ()) -> list[str]:
@@ -45,3 +46,25 @@ def batched(op: Op, leading: int) -> Rule:
         return [f"b{dim}" if dim < leading else "_" for dim in range(len(tensor.shape))]
 
     return rule(op, ([term(t) for t in op.inputs], [term(t) for t in op.outputs]))
+
+
+def skipped_when_empty(op: Op, found: Rule, *factors: str) -> Rule:
+    """For an op whose kernel fails when a rank has nothing of `factors`, or by default of any
+    factor. Its outputs must have one shape."""
+
+    def rewrite(shard: Shard) -> Call:
+        if not any(map(shard.is_split, factors or found.sizes)):
+            return op.name, op.args
+        return "shardplan.unless_empty", {
+            **op.args,
+            "operator": op.name,
+            "result_shape": shard.output_shape(),
+            "result_dtypes": tuple(Named(f"torch.{output.dtype}") for output in op.outputs),
+        }
+
+    return replace(found, rewrite=rewrite)
+
+
+def of_each_plane(op: Op, dims: int) -> Rule:
+    """The rule of an op on the last `dims` dims, which takes the one before for its channels."""
+    return skipped_when_empty(op, along_last(op, dims), f"d{dims + 1}")

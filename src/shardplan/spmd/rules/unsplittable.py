@@ -15,6 +15,7 @@ def placed_by_all_the_data(op: Op) -> Rule:
     return replicated(op)
 
 
+@register("dist", "pdist")
 @register("trace", "diag", "diagflat", "block_diag", "cartesian_prod", "put", "embedding_bag")
 def across_all_dims(op: Op) -> Rule:
     return replicated(op)

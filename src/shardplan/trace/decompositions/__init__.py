@@ -4,7 +4,7 @@ A decomposition is ordinary torch code, run under the recorder. It returns `NotI
 have the op recorded as it is. Importing a module registers its decompositions.
 """
 
-from shardplan.trace.decompositions import losses, norms, plain_forms, reductions
+from shardplan.trace.decompositions import heavy, losses, norms, plain_forms, reductions
 from shardplan.trace.decompositions.table import DECOMPOSITIONS
 
-__all__ = ["DECOMPOSITIONS", "losses", "norms", "plain_forms", "reductions"]
+__all__ = ["DECOMPOSITIONS", "heavy", "losses", "norms", "plain_forms", "reductions"]

@@ -5,14 +5,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.spmd.rules.losses import BY_ELEMENT, BY_ROW, MEAN, NO_REDUCTION, SUM
-from shardplan.trace.decompositions.table import Arguments, Recorder, decomposes
+from shardplan.spmd.rules.losses import BY_ELEMENT, MEAN, NO_REDUCTION, SUM
+from shardplan.trace.decompositions.table import Arguments, Recorder, decomposes, kind
 
 
-@decomposes(*BY_ELEMENT, *BY_ROW)
+@decomposes(*BY_ELEMENT, "cosine_embedding_loss", "triplet_margin_loss")
 def _per_sample(recorder: Recorder, op: Any, args: Arguments) -> Tensor:
     losses = recorder.record(str(op), op, {**args, "reduction": NO_REDUCTION})
     return reduce_losses(losses, args["reduction"])
+
+
+@decomposes("multi_margin_loss", "multilabel_margin_loss")
+def _margin(recorder: Recorder, op: Any, args: Arguments) -> Tensor:
+    """For a lone sample, fake and real kernels disagree on the shape of the loss."""
+    if args["self"].dim() == 2:
+        return _per_sample(recorder, op, args)
+    per_class = kind(op) == "multilabel_margin_loss"
+    target = args["target"].reshape((1, -1) if per_class else (1,))
+    one_row = {**args, "self": args["self"].reshape(1, -1), "target": target}
+    return _per_sample(recorder, op, one_row).reshape(())
+
+
+@decomposes("ctc_loss")
+def _ctc(recorder: Recorder, op: Any, args: Arguments) -> Tensor:
+    scores, targets = args["log_probs"], args["targets"]
+    lengths = {
+        name: torch.as_tensor(args[name]).reshape(-1)
+        for name in ("input_lengths", "target_lengths")
+    }
+    is_batched = scores.dim() == 3
+    losses = recorder.kernel(
+        "ctc_losses",
+        log_probs=scores if is_batched else scores.unsqueeze(1),
+        targets=targets,
+        **lengths,
+        blank=args["blank"],
+        zero_infinity=args["zero_infinity"],
+    )
+    if args["reduction"] == MEAN:
+        losses = losses / lengths["target_lengths"].clamp_min(1)
+    return reduce_losses(losses if is_batched else losses.squeeze(0), args["reduction"])
 
 
 @decomposes("nll_loss_nd", "nll_loss", "nll_loss2d")
@@ -21,7 +53,7 @@ def _negative_log_likelihood(recorder: Recorder, op: Any, args: Arguments) -> Te
     losses = recorder.record(str(any_rank), any_rank, {**args, "reduction": NO_REDUCTION})
     target, weight = args["target"].long(), args["weight"]
     counted = target != args["ignore_index"]
-    shares = counted if weight is None else weight[target * counted] * counted
+    shares = counted if weight is None else weight.take(target * counted) * counted
     return reduce_losses(losses, args["reduction"], shares)
 
 

@@ -12,12 +12,12 @@ from shardplan.trace.traced import Untraceable
 
 @decomposes("zeros_like", "ones_like", "full_like", "empty_like")
 @decomposes("new_zeros", "new_ones", "new_full", "new_empty", "empty.memory_format")
-@decomposes("empty_strided", "new_empty_strided", "empty_permuted")
+@decomposes("empty_strided", "new_empty_strided", "empty_permuted", "fill.Scalar", "zero")
 def _filled(recorder: Recorder, op: Any, args: Arguments) -> Tensor:
     """These read nothing but a shape and a dtype. Replicas must agree, so `empty` is zeros."""
     like = args.get("self")
-    dtype = args["dtype"] or (torch.get_default_dtype() if like is None else like.dtype)
-    value = args.get("fill_value", int("ones" in str(op)))
+    dtype = args.get("dtype") or (torch.get_default_dtype() if like is None else like.dtype)
+    value = args.get("fill_value", args.get("value", int("ones" in kind(op))))
     return torch.full(args["size"] if "size" in args else args["self"].shape, value, dtype=dtype)
 
 
@@ -107,6 +107,11 @@ def _stack_by_name(recorder: Recorder, op: Any, args: Arguments) -> Tensor:
     if kind(op) == "dstack":
         return torch.cat([torch.atleast_3d(x) for x in tensors], 2)
     return torch.cat([torch.atleast_2d(x) for x in tensors])
+
+
+@decomposes("atleast_1d.Sequence", "atleast_2d.Sequence", "atleast_3d.Sequence")
+def _of_each(recorder: Recorder, op: Any, args: Arguments) -> list[Tensor]:
+    return [getattr(torch, kind(op))(tensor) for tensor in args["tensors"]]
 
 
 @decomposes("cross")

@@ -17,10 +17,12 @@ DECOMPOSITIONS: dict[str, Decomposition] = {}
 
 
 def decomposes(*names: str) -> Callable[[Decomposition], Decomposition]:
-    """`dropout` stands for every overload of `aten.dropout`, and `to.other` for one."""
+    """`dropout` stands for every overload of `aten.dropout`, and `to.other` for one. An op from
+    outside ATen is named as `library::op`."""
 
     def decorate(function: Decomposition) -> Decomposition:
-        DECOMPOSITIONS.update({f"aten.{name}": function for name in names})
+        for name in names:
+            DECOMPOSITIONS[name.replace("::", ".") if "::" in name else f"aten.{name}"] = function
         return function
 
     return decorate

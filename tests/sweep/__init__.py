@@ -1,0 +1,1 @@
+"""Runs every strategy of every rule on torch's own sample inputs: `make sweep`."""

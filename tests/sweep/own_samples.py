@@ -1,0 +1,180 @@
+"""Samples for the rules and the forms of ops that OpInfo leaves out."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sweep.runner import Sample
+
+aten = torch.ops.aten
+
+
+def real(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    return (torch.rand(shape, dtype=torch.float64) + 0.1).to(dtype).requires_grad_()
+
+
+def whole(*shape: int, below: int = 5) -> Tensor:
+    return torch.randint(below, shape)
+
+
+def of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Sample:
+    return Sample(function, args, kwargs)
+
+
+def recurrent() -> Iterator[Sample]:
+    for layer in (nn.LSTM, nn.GRU, nn.RNN):
+        yield of(layer(3, 4, 2, bidirectional=True).double(), real(5, 6, 3))
+        yield of(layer(3, 4, batch_first=True, bias=False), real(5, 6, 3, dtype=torch.float32))
+    yield of(nn.RNN(3, 4, nonlinearity="relu").double(), real(5, 6, 3), real(1, 6, 4))
+    for cell in (
+        nn.LSTMCell(3, 4),
+        nn.GRUCell(3, 4),
+        nn.RNNCell(3, 4),
+        nn.RNNCell(3, 4, True, "relu"),
+    ):
+        yield of(cell.double(), real(5, 3))
+
+
+def attention() -> Iterator[Sample]:
+    attend = F.scaled_dot_product_attention
+    for key_heads in (1, 2, 3, 6):
+        query, key, value = real(2, 6, 5, 4), real(2, key_heads, 5, 4), real(2, key_heads, 5, 4)
+        yield of(attend, query, key, value, is_causal=True, enable_gqa=True)
+        for mask in (real(5, 5), real(6, 1, 5), real(2, 1, 5, 5) > 0.2, real(1, 6, 5, 5)):
+            yield of(attend, query, key, value, mask, enable_gqa=True, scale=0.3)
+
+
+def experts() -> Iterator[Sample]:
+    def grouped(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        return F.grouped_mm(rows, weight.transpose(1, 2), offs=ends)
+
+    for dtype in (torch.bfloat16, torch.float32):
+        for ends in ([3, 3, 9, 11], [0, 1, 2, 11]):
+            weight, offsets = real(4, 24, 16, dtype=dtype), torch.tensor(ends, dtype=torch.int32)
+            yield of(grouped, real(11, 16, dtype=dtype), weight, offsets)
+    yield of(F.grouped_mm, *(real(3, n, 16, dtype=torch.bfloat16) for n in (5, 16)))
+
+
+def convolutions() -> Iterator[Sample]:
+    for groups in (1, 3, 6):
+        yield of(nn.Conv2d(6, 12, 3, padding="same", groups=groups).double(), real(3, 6, 4, 4))
+        yield of(nn.ConvTranspose1d(6, 12, 3, 2, groups=groups).double(), real(3, 6, 4))
+    for transposed in (False, True):
+        options = [1], [0], [1], transposed, [0], 2
+        yield of(torch.convolution, real(3, 4, 5), real(4, 2, 2), real(4), *options)
+    yield of(F.fold, real(3, 12, 4), (3, 3), 2)
+    yield of(F.affine_grid, real(3, 2, 3), (3, 2, 4, 5), align_corners=False)
+    yield of(F.interpolate, real(3, 3, 4, 4), (3, 3), mode="bicubic", antialias=True)
+
+
+def norms() -> Iterator[Sample]:
+    far_from_zero = (torch.randn(5, 3, 4, dtype=torch.float64) + 100).requires_grad_()
+    for norm in (nn.BatchNorm1d(3), nn.InstanceNorm1d(3, affine=True, track_running_stats=True)):
+        yield of(norm.double(), far_from_zero)
+        yield of(norm.eval(), far_from_zero)
+    for dim in (0, 1, None):
+        yield of(
+            nn.utils.parametrizations.weight_norm(nn.Linear(3, 4), dim=dim).double(), real(5, 3)
+        )
+
+
+def reductions() -> Iterator[Sample]:
+    tied = whole(5, 6, below=2).double().requires_grad_()
+    for reduce in (torch.amax, torch.amin):
+        yield of(reduce, tied, 1)
+        yield of(reduce, whole(5, 6), 0)
+        yield of(reduce, tied > 0, 0)
+    yield of(torch.max, tied)
+    yield of(torch.logsumexp, real(5, 6).detach().tril().log().requires_grad_(), 1)
+    yield of(torch.histc, real(5, 6).detach(), 4, 0, 1)
+    yield of(torch.bincount, whole(7))
+    yield of(torch.bincount, whole(7), real(7).detach(), 9)
+
+
+def indexing() -> Iterator[Sample]:
+    def cleared(x: Tensor, mask: Tensor) -> Tensor:
+        x = x.clone()
+        x[:, mask] = 0
+        return x
+
+    yield of(cleared, real(3, 4, 5), whole(4) > 2)
+    yield of(lambda x, i: x[torch.arange(5)[:, None], i], real(5, 6, 3), whole(5, 4))
+    yield of(lambda x, i: x[:, i, :, i[0]], real(3, 5, 4, 5), whole(3, 4))
+    yield of(torch.index_put, real(5, 3), (whole(4, 6),), real(4, 6, 3), True)
+    yield of(torch.index_add, real(5, 3), 0, whole(7), real(7, 3))
+    yield of(torch.scatter_add, real(5, 3), 0, whole(7, 3), real(7, 3))
+    yield of(F.embedding, whole(3, 4), real(5, 3), 3)
+    yield of(F.embedding, whole(3, 4), real(5, 3), scale_grad_by_freq=True)
+    yield of(F.one_hot, whole(3, 4), 5)
+    yield of(torch.where, whole(3, 4) > 2)
+    yield of(torch.repeat_interleave, whole(4))
+    yield of(torch.unique, whole(7), return_counts=True)
+    yield of(torch.cat, [torch.zeros(0, dtype=torch.float64), real(3, 4, 5)], -2)
+
+
+def losses() -> Iterator[Sample]:
+    for reduction in ("none", "mean", "sum"):
+        options = {"weight": real(5).detach(), "ignore_index": 3, "reduction": reduction}
+        yield of(F.cross_entropy, real(4, 5, 3), whole(4, 3), label_smoothing=0.1, **options)
+        yield of(F.nll_loss, real(4, 5, 3), whole(4, 3), **options)
+
+
+def random_in_place() -> Iterator[Sample]:
+    for method in ("uniform_", "normal_", "exponential_", "random_", "bernoulli_"):
+        yield of(lambda x, method=method: getattr(x.detach().clone(), method)() * x, real(3, 4))
+
+
+TRACED = (
+    recurrent,
+    attention,
+    experts,
+    convolutions,
+    norms,
+    reductions,
+    indexing,
+    losses,
+    random_in_place,
+)
+
+
+def untraced() -> Iterator[Sample]:
+    """Calls of ops that the tracer drops, decomposes, or never meets under these names."""
+    x, flags, numbers = real(3, 4), whole(3, 4) > 2, whole(3, 4)
+    for name in ["alias", "contiguous", "positive", "resolve_conj", "resolve_neg", "_to_copy"]:
+        yield of(getattr(aten, name).default, x)
+    for name in ["conj", "_conj", "conj_physical", "real"]:
+        yield of(getattr(aten, name).default, real(3, 4, dtype=torch.complex128))
+    for name in ["and", "or", "xor", "lshift", "rshift"]:
+        yield of(getattr(aten, f"__{name}__").Tensor, numbers, whole(4))
+    for name in ["bartlett", "blackman", "hamming", "hann", "kaiser"]:
+        yield of(getattr(aten, f"{name}_window").default, 5)
+    for name in ["fft_fftfreq", "fft_rfftfreq", "randperm"]:
+        yield of(getattr(aten, name).default, 5)
+    for name in ["poisson", "_standard_gamma", "random"]:
+        yield of(getattr(aten, name).default, x.detach())
+    for name in ["native_dropout", "alpha_dropout"]:
+        yield of(getattr(aten, name).default, x, 0.5, True)
+    for reduction in range(3):
+        yield of(aten.cross_entropy_loss.default, real(4, 5, 3), whole(4, 3), None, reduction)
+        yield of(aten.cross_entropy_loss.default, real(4, 5), real(4, 5), None, reduction)
+        yield of(aten.mse_loss.default, x, real(3, 4), reduction)
+    for dims in ([0], [1], [0, 1]):
+        yield of(aten.amax.default, x, dims)
+        yield of(aten.var.correction, x, dims)
+    yield of(aten.binomial.default, numbers.double(), x.detach() / 2)
+    yield of(aten.normal.float_Tensor, 0.0, x.detach())
+    yield of(aten.expand_as.default, real(1, 4), real(3, 5, 4))
+    yield of(aten.norm.ScalarOpt_dim, x, 2, [1])
+    yield of(aten.narrow.default, x, 1, 1, 2)
+    yield of(aten._unsafe_view.default, x, [2, 6])
+    yield of(aten._unsafe_index.Tensor, real(5, 3), [numbers])
+    yield of(aten.view.dtype, x.detach(), torch.int32)
+    yield of(aten.view.dtype, x.detach(), torch.int64)
+    yield of(aten.to.dtype_layout, x, dtype=torch.float32)
+    yield of(aten.isin.Tensor_Scalar, numbers, 2)
+    yield of(aten.where.Scalar, flags, 1.0, 2.0)
+    yield of(aten.where.ScalarSelf, flags, 1.0, x)
+    yield of(aten.where.ScalarOther, flags, x, 1.0)

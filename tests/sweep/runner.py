@@ -1,0 +1,151 @@
+"""Checks one sample: the traced graph against eager, then each op's strategies."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardplan.errors import TraceError
+from shardplan.graph.ir import Op, Operand, TensorType, map_arguments
+from shardplan.kernels.calls import tensors_in
+from shardplan.ops.compare import (
+    MESHES,
+    Comparison,
+    WrongRuleError,
+    difference,
+    gradients,
+    magnitude,
+    tolerance_for,
+)
+from shardplan.ops.traced_call import TracedCall
+from shardplan.spmd.registry import BUILT_IN, rule_for, rule_names
+from shardplan.spmd.signature import Strategy
+from shardplan.torch_private import schema
+from shardplan.trace.inputs import dtype_name
+from shardplan.trace.trees import tree_leaves
+
+_WEIGHTS = {"_grouped_mm": "mat2", "_weight_norm": "v"}
+_CHANNELS = ("c", "g", "kv", "group")
+
+
+class Sample(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass
+class Sweep:
+    counts: Counter[str] = field(default_factory=Counter)
+    split_with_gradients: set[str] = field(default_factory=set)
+    """The cases in which a split op's outputs and gradients were compared."""
+    rules_run: set[str] = field(default_factory=set)
+    without_rule: dict[str, str] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+    mismatches: list[str] = field(default_factory=list)
+
+    def add(self, name: str, samples: Iterable[Sample]) -> None:
+        torch.manual_seed(0)
+        seen: set[str] = set()
+        for sample in samples:
+            try:
+                traced = TracedCall(*sample)
+            except TraceError as error:
+                self.refused[name] = str(error).splitlines()[0]
+                self.counts["samples refused"] += 1
+                continue
+            self.counts["samples"] += 1
+            try:
+                self._check(name, traced, seen)
+            except WrongRuleError as error:
+                self.mismatches.append(f"{name}: {error}")
+
+    def add_untraced(self, operator: Any, *args: Any, **kwargs: Any) -> None:
+        """Check an op's rule as `infer_sharding` meets it, where a trace would hold other ops."""
+        tensors: list[Tensor] = []
+
+        def numbered(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            tensors.append(leaf)
+            return Operand(len(tensors) - 1)
+
+        declared = schema(operator).arguments
+        given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+        bound = {
+            a.name: map_arguments(given.get(a.name, a.default_value), numbered) for a in declared
+        }
+        inputs, outputs = (
+            tuple(TensorType(tuple(x.shape), dtype_name(x.dtype), x.requires_grad) for x in side)
+            for side in (tensors, tensors_in(operator(*args, **kwargs)))
+        )
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        op = Op(str(operator), bound, inputs, outputs, random=is_random)
+        try:
+            self._check_strategies(Comparison(op, tensors, {}, {}))
+        except WrongRuleError as error:
+            self.mismatches.append(str(error))
+
+    def _check(self, name: str, traced: TracedCall, seen: set[str]) -> None:
+        steps = list(traced.run())
+        complete = all(rule_for(op) for op, _ in steps)
+        is_random = False
+        for op, tensors in steps:
+            if rule_for(op) is None:
+                self.without_rule[op.name] = name
+                is_random |= op.random
+            elif op.random or op.text not in seen:
+                seen.add(op.text)
+                comparison = Comparison(op, tensors, traced.sizes, traced.objects)
+                is_random |= comparison.is_random
+                if self._check_strategies(comparison) and complete and not comparison.is_random:
+                    if any(output.requires_grad for output in comparison.outputs):
+                        self.split_with_gradients.add(name)
+        # Eager leaves an `empty` tensor uninitialised.
+        if not is_random and "empty" not in name:
+            self.counts["graphs compared with eager"] += 1
+            if problem := _against_eager(traced):
+                self.mismatches.append(f"{name}: in {[op.text for op, _ in steps]}, {problem}")
+
+    def _check_strategies(self, comparison: Comparison) -> bool:
+        self.rules_run.add(next(name for name in rule_names(comparison.op) if name in BUILT_IN))
+        was_split = False
+        for strategy, mesh in comparison.strategies(MESHES):
+            comparison.check(strategy, mesh)
+            was_split |= bool(strategy.axes)
+            self.counts["strategies"] += bool(strategy.axes)
+            if mesh == MESHES[0] and strategy.axes and _may_be_empty(comparison.op, strategy):
+                comparison.check(strategy, mesh, empty_shards=True)
+                self.counts["strategies with empty shards"] += 1
+        return was_split
+
+
+def _may_be_empty(op: Op, strategy: Strategy) -> bool:
+    """Whether the split factor could be a batch or a sequence, and not a count of channels."""
+    weight = op.args.get(_WEIGHTS.get(op.kind, "weight"))
+    if isinstance(weight, Operand) and strategy.inputs[weight.index].axes:
+        return False
+    return not any(map(strategy.is_split, _CHANNELS))
+
+
+def _against_eager(traced: TracedCall) -> str | None:
+    graph, model = traced.graph, traced.model
+    outputs = [traced.values[value] for value in graph.outputs]
+    buffers = {name: traced.values[graph.updates.get(name, v)] for name, v in graph.buffers.items()}
+    buffers = {name: tensor.clone() for name, tensor in buffers.items()}
+    parameters = list(model.parameters())
+    weights = [torch.randn_like(x) if x.requires_grad else None for x in outputs]
+    got = {"output": outputs, "gradient": gradients(outputs, weights, parameters)}
+    eager = model()
+    wanted = {"output": eager, "gradient": gradients(eager, weights, parameters)}
+    got["buffer"] = [x.to(model.get_buffer(name).dtype) for name, x in buffers.items()]
+    wanted["buffer"] = [model.get_buffer(name) for name in buffers]
+    tolerance = tolerance_for([*tree_leaves(model.arguments, Tensor).values(), *eager])
+    for role, tensors in wanted.items():
+        for number, pair in enumerate(zip(got[role], tensors, strict=True)):
+            if problem := difference(*pair, tolerance, magnitude(tensors)):
+                return f"{role} {number} {problem}"
+    return None
