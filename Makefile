@@ -27,3 +27,11 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --quiet torch==2.13.0
 	$(BIN)/python -m pip install --quiet -e ".[hf,dev]"
 	touch $@
+
+.PHONY: sweep op-table
+
+sweep: $(INSTALLED)
+	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m sweep
+
+op-table: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m sweep.op_table
