@@ -80,7 +80,7 @@ def assert_same(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
     floor = 0.01 * max(x.double().norm() for name, x in expected.items() if "gradient" in name)
     for name, tensor in expected.items():
         assert actual[name].shape == tensor.shape, name
-        scale = max(tensor.double().norm(), floor if "gradient" in name else 1e-3)
+        scale = max(tensor.double().norm(), floor if "gradient" in name else 0, 1e-12)
         error = (actual[name].double() - tensor.double()).norm() / scale
         assert error < TOLERANCE, f"{name} is off by {error:.1e}"
 

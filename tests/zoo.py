@@ -184,6 +184,7 @@ ENTRIES: dict[str, Entry] = {
         image_size=64,
         depth_multiplier=0.1,
         finegrained_output=False,
+        hidden_act="silu",  # So deep a stack of ReLUs turns rounding into flipped gates.
         classifier_dropout_prob=0.0,
         seq_len=None,
     ),

@@ -151,7 +151,9 @@ class SymbolTable:
 
         source = ConstantSource(name)
         created = self._shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
-        self._shapes.var_to_range[created] = ValueRanges(1, self._shapes.var_to_range[created].upper)
+        self._shapes.var_to_range[created] = ValueRanges(
+            1, self._shapes.var_to_range[created].upper
+        )
         self._names[created] = sympy.Symbol(name, integer=True, positive=True)
         return self._shapes.create_symintnode(created, hint=example, source=source)
 
@@ -194,7 +196,8 @@ def example(value: Any) -> int:
 def python_source(expression: Any) -> str:
     from torch.utils._sympy.printers import PythonPrinter
 
-    return str(PythonPrinter().doprint(expression))
+    source = str(PythonPrinter().doprint(expression))
+    return source.replace("torch._sym_", "math.").replace("torch.sym_", "")
 
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)

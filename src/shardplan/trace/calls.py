@@ -11,6 +11,8 @@ from shardplan.graph.ir import Operand, map_arguments
 from shardplan.kernels.calls import arrange
 from shardplan.trace.traced import Meta
 
+SAME_IF_SAME_SHAPE = {"slice", "view", "reshape", "expand", "alias", "narrow", "flatten", "detach"}
+
 
 @dataclass(eq=False)
 class Call:

@@ -40,6 +40,10 @@ class Inputs:
     def tensors(self) -> dict[str, Placeholder]:
         return tree_leaves(self.arguments, Placeholder)
 
+    @property
+    def batched(self) -> list[str]:
+        return [name for name, tensor in self.tensors.items() if tensor.is_batched]
+
     def to_json(self) -> dict[str, Any]:
         def described(_: str, tensor: Placeholder) -> dict[str, Any]:
             return {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}

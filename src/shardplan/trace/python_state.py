@@ -35,13 +35,12 @@ class Place:
     def __post_init__(self) -> None:
         self.original = self.read()
 
-    def change_since(self, earlier: Any, only: str | None = None) -> str | None:
-        """The name of what no longer has the `outline` that it had, if anything."""
-        now = outline(self.read())
+    def differences(self, earlier: Any, later: Any) -> list[str]:
+        """The names of what differs between two of its contents, or two outlines of them."""
         if not self.label.endswith("."):
-            return None if _is_same(now, earlier) else self.label
-        keys = (key for key in now | earlier if not _is_same(now.get(key), earlier.get(key)))
-        return next((self.label + key for key in keys if only in (None, self.label + key)), None)
+            return [] if _is_same(earlier, later) else [self.label]
+        keys = (key for key in later | earlier if not _is_same(earlier.get(key), later.get(key)))
+        return [self.label + key for key in keys]
 
 
 class PythonState:
@@ -200,16 +199,20 @@ def _is_same(a: Any, b: Any) -> bool:
     return isinstance(a, (*_PLAIN, set, np.generic)) and bool(a == b)
 
 
-def outline(content: Any, depth: int = 0) -> Any:
-    """`content` without its tensors, so that one call's stash compares equal to the next one's."""
+def outline(content: Any, identify: Callable[[Tensor], Any], depth: int = 0) -> Any:
+    """`content` in a form in which what one call stashed can equal what the next one did."""
+    if isinstance(content, Tensor):
+        return identify(content)
     if isinstance(content, (*_PLAIN, set, np.ndarray, np.generic)):
         return content
     if isinstance(content, torch_private.SYMBOLIC_TYPES):
         return str(torch_private.size_key(content))
-    if isinstance(content, dict | list | tuple | deque) and depth < _DEEPEST:
-        return {str(key): outline(item, depth + 1) for key, item in _items(content)}
-    if _holds_users_state(content) and not isinstance(content, nn.Module) and depth < _DEEPEST:
-        return outline(vars(content), depth + 1)
+    if isinstance(content, nn.Module) or depth == _DEEPEST:
+        return type(content).__name__
+    if isinstance(content, dict | list | tuple | deque):
+        return {str(key): outline(item, identify, depth + 1) for key, item in _items(content)}
+    if _holds_users_state(content):
+        return outline(vars(content), identify, depth + 1)
     return type(content).__name__
 
 

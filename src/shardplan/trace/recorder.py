@@ -10,15 +10,13 @@ from shardplan import kernels, torch_private
 from shardplan.graph.ir import Operand, map_arguments
 from shardplan.torch_private import TorchDispatchMode
 from shardplan.trace import mutation, reading
-from shardplan.trace.calls import Call, Record, bind, map_result
+from shardplan.trace.calls import SAME_IF_SAME_SHAPE, Call, Record, bind, map_result
 from shardplan.trace.decompositions import DECOMPOSITIONS
 from shardplan.trace.inference import Inference
 from shardplan.trace.traced import Meta, Slot, Traced, Untraceable, View
 
 MAX_NODES = 200_000
 _CPU = torch.device("cpu")
-_SAME_IF_SAME_SHAPE = {"slice", "view", "reshape", "expand", "alias", "narrow", "flatten"}
-_SAME_IF_SAME_SHAPE |= {"detach"}
 _GROUPED_MATMUL_STAND_IN = "transformers.grouped_mm_fallback.default"
 _GROUPED_ALIGNMENT_BYTES = 16
 
@@ -121,7 +119,7 @@ class Recorder(TorchDispatchMode):
         return _CPU if isinstance(leaf, torch.device) else leaf
 
     def _emit(self, call: Call, values: list[int]) -> tuple[int, ...]:
-        if call.view and call.outputs == call.inputs[:1] and call.kind in _SAME_IF_SAME_SHAPE:
+        if call.view and call.outputs == call.inputs[:1] and call.kind in SAME_IF_SAME_SHAPE:
             return (values[0],)
         if len(self.records) == MAX_NODES:
             raise Untraceable(f"it runs more than {MAX_NODES:,} ops, which is shardplan's limit")
