@@ -4,6 +4,7 @@ import io
 import json
 
 from shardplan.cli.console import PlainConsole
+from shardplan.cli.main import main
 from shardplan.plan import Plan, loads
 
 GIB = 2**30
@@ -168,3 +169,13 @@ def screen(renderable, width=100) -> str:
 def words(text: str) -> str:
     """`text` without its line breaks and padding."""
     return " ".join(text.split())
+
+
+def runner(capsys):
+    """A function that runs the command in this process, and gives its status, stdout and stderr."""
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

@@ -14,7 +14,11 @@ from typer.core import TyperGroup
 
 from shardplan.errors import ShardplanError
 
-COMMANDS: dict[str, str] = {}
+COMMANDS: dict[str, str] = {
+    "plan": "shardplan.cli.plan",
+    "diff": "shardplan.cli.diff",
+    "explain": "shardplan.cli.explain",
+}
 """Per subcommand, the module whose function `command` runs it. `--help` imports them all, so each
 imports its heavy libraries inside that function."""
 

@@ -71,7 +71,10 @@ class Override:
 
 
 def read_toml(path: Path, what: str) -> TomlFile:
-    text = read_text(path, what, MAX_CONFIG_BYTES)
+    return parse_toml(read_text(path, what, MAX_CONFIG_BYTES), path)
+
+
+def parse_toml(text: str, path: Path) -> TomlFile:
     try:
         return TomlFile(path, text, _parse(text))
     except tomllib.TOMLDecodeError as error:

@@ -73,7 +73,8 @@ def best_recipe(plan: Plan) -> Baseline | None:
 def modules_running(plan: Plan, op_kind: str) -> list[str]:
     """The modules in which the plan lists an op of this kind, such as `aten.sort.default`."""
     parts = op_kind.split(".")
-    op = re.compile(rf":{re.escape(parts[1] if len(parts) > 1 else parts[0])}(#\d+)?$")
+    short = parts[1] if len(parts) > 1 and parts[0] != "function" else parts[-1]
+    op = re.compile(rf":{re.escape(short)}(#\d+)?$")
     return list(dict.fromkeys(module_of(name) for name in plan.ops if op.search(name)))
 
 

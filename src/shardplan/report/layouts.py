@@ -14,6 +14,7 @@ _STORAGE_BY_RESIDENCY = {
     "accumulated": "ZeRO-1 over {}",
 }
 _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
+_BLOCK = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,17}|\*|\{[0-9]{1,18}\.\.[0-9]{1,18}\})(?![^.])")
 
 
 def degree(plan: Plan, axes: Iterable[int]) -> int:
@@ -55,8 +56,16 @@ def parameter_words(plan: Plan, parameter: Parameter) -> str:
 
 def split_words(plan: Plan, split: Mapping[str, list[int]]) -> str:
     """Such as "out[0] over 8 (axis 0), in1[1] over 4 (axis 1)"."""
-    parts = [f"{dim} over {axes_words(plan, axes)}" for dim, axes in split.items() if axes]
+    parts = [
+        f"{dim} over {axes_words(plan, axes)}"
+        for dim, axes in sorted(split.items(), key=_results_first)
+        if axes
+    ]
     return ", ".join(parts) or "replicated"
+
+
+def _results_first(item: tuple[str, list[int]]) -> tuple[bool, str]:
+    return not item[0].startswith("out"), item[0]
 
 
 def axes_words(plan: Plan, axes: list[int]) -> str:
@@ -69,22 +78,20 @@ def module_of(name: str) -> str:
     return name.partition(":")[0]
 
 
-def layouts_by_module(plan: Plan) -> dict[str, str]:
-    """A module goes by its weight's layout. Its other parameters, bar the bias, go by name."""
-    layouts = {}
-    for name, parameter in plan.parameters.items():
-        module, _, leaf = name.rpartition(".")
-        if leaf != "bias" or f"{module}.weight" not in plan.parameters:
-            layouts[module if module and leaf == "weight" else name] = parameter_words(
-                plan, parameter
-            )
-    return layouts
+def parameter_layouts(plan: Plan, names: Iterable[str]) -> dict[str, str]:
+    """A bias goes without saying where there is a weight."""
+    return {
+        name: parameter_words(plan, plan.parameters[name])
+        for name in names
+        if not (name.endswith("bias") and f"{name.removesuffix('bias')}weight" in plan.parameters)
+    }
 
 
 def modules_by_layout(plan: Plan) -> dict[str, list[str]]:
+    """A module stands for its weight. Any other parameter goes by its own name."""
     modules = defaultdict(list)
-    for module, words in layouts_by_module(plan).items():
-        modules[words].append(module)
+    for name, words in parameter_layouts(plan, plan.parameters).items():
+        modules[words].append(name.removesuffix(".weight"))
     return dict(modules)
 
 
@@ -93,10 +100,21 @@ def instances(entry: str) -> int:
     return math.prod(int(last) - int(first) + 1 for first, last in _RANGE.findall(entry))
 
 
-def starred(entry: str) -> str:
-    """A schedule's entry with `*` for each range."""
-    return _RANGE.sub("*", entry)
-
-
 def schedule_words(entries: list[str]) -> str:
     return counted(sum(map(instances, entries)), "op") if entries else "none"
+
+
+def block_numbers(entry: str) -> list[str]:
+    """The numbers and ranges in a name's path, such as `["0..55"]`."""
+    return [part.strip("{}") for part in _BLOCK.findall(module_of(entry))]
+
+
+def shared_blocks(first: str, second: str) -> int:
+    """How many blocks two paths of one family both name. `*` against `*` counts as one."""
+    count = 1
+    for pair in zip(block_numbers(first), block_numbers(second), strict=False):
+        bounds = [blocks.split("..") for blocks in pair if blocks != "*"]
+        if bounds:
+            start, end = max(int(b[0]) for b in bounds), min(int(b[-1]) for b in bounds)
+            count *= max(end - start + 1, 0)
+    return count

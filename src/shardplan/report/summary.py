@@ -10,7 +10,8 @@ from shardplan.config.units import format_bytes, format_seconds
 from shardplan.plan.model import Plan
 from shardplan.report import facts, figures
 from shardplan.report.layouts import modules_by_layout
-from shardplan.report.terminal import Cell, heading, labelled, plain, table
+from shardplan.report.sections import Cell, Section
+from shardplan.report.terminal import heading, labelled, plain, table
 from shardplan.report.text import clauses, counted, merge_siblings, percent, shortlist
 
 LAYOUT_LINES = 12
@@ -55,7 +56,7 @@ def _layouts(plan: Plan) -> Table:
     if rest := [modules for words, modules in groups.items() if words not in lines]:
         modules = counted(sum(map(len, rest)), "module")
         rows.append((counted(len(rest), "more layout"), f"{modules}; see `shardplan explain`"))
-    return table(["Layout", "Modules"], rows)
+    return table(Section("Layouts", ["Layout", "Modules"], rows))
 
 
 def _share_lines(wanted: Mapping[str, int]) -> dict[str, int]:

@@ -1,20 +1,18 @@
 """Rich building blocks in which every cell is plain text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
+from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from shardplan.report.sections import Cell, Section, lines_of
 from shardplan.report.text import printable
-
-Cell = str | list[str] | Text
-"""A list has one item a line."""
 
 
 def plain(cell: Cell, style: str = "") -> Text:
-    if isinstance(cell, Text):
-        return cell
-    return Text("\n".join(map(printable, [cell] if isinstance(cell, str) else cell)), style)
+    return Text("\n".join(map(printable, lines_of(cell))), style)
 
 
 def heading(title: str) -> Text:
@@ -30,17 +28,35 @@ def labelled(rows: Iterable[tuple[str, Cell]]) -> Table:
     return grid
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
-    """A header that starts with `>` marks a column of figures."""
+def table(section: Section) -> Table:
     result = Table(box=None, header_style="bold", pad_edge=False, padding=(0, 1))
-    for header in headers:
-        is_figure = header.startswith(">")
+    for column, header in enumerate(section.headers):
+        figures = section.holds_figures(column)
         result.add_column(
-            plain(header.removeprefix(">")),
-            justify="right" if is_figure else "left",
-            no_wrap=is_figure,
-            overflow="fold",
+            plain(header), justify="right" if figures else "left", no_wrap=figures, overflow="fold"
         )
-    for row in rows:
-        result.add_row(*map(plain, row))
+    for row in section.rows:
+        result.add_row(*map(_cell, row))
     return result
+
+
+def _cell(cell: Cell) -> RenderableType:
+    """A line that starts indented stays so when it wraps."""
+    lines = lines_of(cell)
+    if not any(line.startswith("  ") for line in lines[1:]):
+        return plain(cell)
+    return Group(*(indented(line[2:]) if line.startswith("  ") else plain(line) for line in lines))
+
+
+def indented(cell: Cell) -> Padding:
+    return Padding(plain(cell), (0, 0, 0, 2), expand=False)
+
+
+def titled(sections: Iterable[Section]) -> RenderableType:
+    """Each section that has rows, after a blank line."""
+    parts: list[RenderableType] = []
+    for section in sections:
+        if section.rows:
+            parts += ["", plain(section.title, "bold underline"), table(section)]
+            parts += [plain(section.note, "dim")] if section.note else []
+    return Group(*parts)

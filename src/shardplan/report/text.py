@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -68,3 +68,7 @@ def shortlist(names: Iterable[str], lines: int) -> list[str]:
     if left_out := sum(map(len, groups[lines:])):
         labels[-1] += f" and {left_out:,} more"
     return labels
+
+
+def signed(amount: float, show: Callable[[float], str]) -> str:
+    return f"{'+' if amount > 0 else '-'}{show(abs(amount))}" if amount else "0"

@@ -1,0 +1,1 @@
+"""Compares plans, and gates on what got worse."""

@@ -1,0 +1,55 @@
+"""Names what holds a step back."""
+
+from typing import NamedTuple
+
+from shardplan.config.units import format_seconds
+from shardplan.plan.model import Plan
+from shardplan.report import figures, layouts
+from shardplan.report.text import module_label, percent
+
+NOTABLE_SHARE = 0.1
+"""An overhead under this share of the step leaves the plan bound by its computation."""
+
+
+class Bottleneck(NamedTuple):
+    kind: str
+    words: str
+
+
+def bottleneck(plan: Plan) -> Bottleneck:
+    time = plan.estimate.time
+    overheads = {
+        "network": time.network_s,
+        "memory": time.recompute_s + time.offload_s,
+        "optimizer": time.optimizer_s,
+    }
+    kind = max(overheads, key=overheads.__getitem__)
+    share = figures.ratio(overheads[kind], plan.estimate.step_time_s)
+    if share < NOTABLE_SHARE:
+        kind, share = "compute", figures.ratio(time.compute_s, plan.estimate.step_time_s)
+    what = {
+        "compute": "forward and backward take",
+        "network": "communication that computation does not hide takes",
+        "memory": "recomputing and offloading activations take",
+        "optimizer": "updating the weights takes",
+    }[kind]
+    return Bottleneck(kind, f"{kind}: {what} {percent(share)} of the step{_culprit(plan, kind)}")
+
+
+def _culprit(plan: Plan, kind: str) -> str:
+    estimate = plan.estimate
+    if kind == "network" and estimate.collectives:
+        worst = max(estimate.collectives, key=lambda collective: collective.time_s)
+        return (
+            f"; the costliest collective is {worst.kind} over "
+            f"{layouts.axes_words(plan, worst.axes)}, {format_seconds(worst.time_s)}"
+        )
+    if kind == "memory":
+        held = figures.memory_parts(plan)
+        largest = max(held, key=held.__getitem__)
+        share = percent(figures.ratio(held[largest], estimate.peak_memory_bytes))
+        return f"; the largest part of the peak is {largest}, {share}"
+    if kind == "compute" and estimate.modules:
+        name, cost = max(estimate.modules.items(), key=lambda item: item[1].compute_s)
+        return f"; the costliest module is {module_label(name)}, {format_seconds(cost.compute_s)}"
+    return ""
