@@ -1,10 +1,11 @@
 """Samples from OpInfo, the table that torch tests its own ops with."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as table
 
 from sweep.runner import Sample
 
@@ -21,7 +22,7 @@ def full_name(info: Any) -> str:
 
 OPINFOS = {
     full_name(info): info
-    for info in op_db
+    for info in table.op_db
     if not info.name.startswith(_NOT_APPLICABLE)
     and full_name(info) not in _ILL_DEFINED
     and set(_PREFERRED) & info.supported_dtypes("cpu")
@@ -39,8 +40,18 @@ def samples(name: str, limit: int | None = None) -> Iterator[Sample]:
     count = min(len(found), limit or len(found))
     for number in range(count):
         sample = found[-1 - number * len(found) // count]
-        yield Sample(info.op, (sample.input, *sample.args), sample.kwargs)
+        yield Sample(_unseeded(info.op), (sample.input, *sample.args), sample.kwargs)
         if number < 2:
             yield from (
                 Sample(a.op, (sample.input, *sample.args), sample.kwargs) for a in info.aliases
             )
+
+
+def _unseeded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """OpInfo seeds the generator around random ops, which a traced function may not do."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(table, "wrapper_set_seed", lambda op, /, *a, **k: op(*a, **k)):
+            return function(*args, **kwargs)
+
+    return call

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sweep.runner import Sample
+from sweep.runner import Sample, Sweep
 
 aten = torch.ops.aten
 
@@ -65,6 +65,8 @@ def convolutions() -> Iterator[Sample]:
     for transposed in (False, True):
         options = [1], [0], [1], transposed, [0], 2
         yield of(torch.convolution, real(3, 4, 5), real(4, 2, 2), real(4), *options)
+    yield of(F.max_pool1d, real(3, 3, 6), 2, return_indices=True)
+    yield of(F.max_pool3d, real(3, 3, 4, 4, 4), 2, return_indices=True)
     yield of(F.fold, real(3, 12, 4), (3, 3), 2)
     yield of(F.affine_grid, real(3, 2, 3), (3, 2, 4, 5), align_corners=False)
     yield of(F.interpolate, real(3, 3, 4, 4), (3, 3), mode="bicubic", antialias=True)
@@ -145,7 +147,7 @@ def untraced() -> Iterator[Sample]:
     x, flags, numbers = real(3, 4), whole(3, 4) > 2, whole(3, 4)
     for name in ["alias", "contiguous", "positive", "resolve_conj", "resolve_neg", "_to_copy"]:
         yield of(getattr(aten, name).default, x)
-    for name in ["conj", "_conj", "conj_physical", "real"]:
+    for name in ["conj", "_conj", "_conj_physical", "conj_physical", "real"]:
         yield of(getattr(aten, name).default, real(3, 4, dtype=torch.complex128))
     for name in ["and", "or", "xor", "lshift", "rshift"]:
         yield of(getattr(aten, f"__{name}__").Tensor, numbers, whole(4))
@@ -164,6 +166,7 @@ def untraced() -> Iterator[Sample]:
     for dims in ([0], [1], [0, 1]):
         yield of(aten.amax.default, x, dims)
         yield of(aten.var.correction, x, dims)
+    yield of(aten.nonzero.default, flags)
     yield of(aten.binomial.default, numbers.double(), x.detach() / 2)
     yield of(aten.normal.float_Tensor, 0.0, x.detach())
     yield of(aten.expand_as.default, real(1, 4), real(3, 5, 4))
@@ -178,3 +181,31 @@ def untraced() -> Iterator[Sample]:
     yield of(aten.where.Scalar, flags, 1.0, 2.0)
     yield of(aten.where.ScalarSelf, flags, 1.0, x)
     yield of(aten.where.ScalarOther, flags, x, 1.0)
+
+
+class Mixer(nn.Module):
+    """Reshapes, repeats and reduces dims whose sizes are symbolic."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.project, self.norm = nn.Linear(4, 12), nn.BatchNorm1d(12)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, length, _ = x.shape
+        hidden = self.norm(self.project(x).flatten(0, 1)).view(rows, length, 3, 4)
+        hidden = hidden / hidden.std(1, keepdim=True) - hidden.amax((0, 1)) + hidden.norm()
+        hidden = hidden.repeat_interleave(2, 0).repeat(1, 2, 1, 1)
+        return hidden.reshape(rows, -1, 6).logsumexp(1)
+
+
+def mixer_batch(rows: int, length: int | None) -> dict[str, Tensor]:
+    return {"x": torch.randn(rows, length, 4)}
+
+
+def add_own_samples(sweep: Sweep) -> None:
+    torch.manual_seed(0)
+    for family in TRACED:
+        sweep.add(f"own {family.__name__}", family())
+    for sample in untraced():
+        sweep.add_untraced(sample.function, *sample.args, **sample.kwargs)
+    sweep.add_model(Mixer(), mixer_batch, 6)

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardplan.errors import TraceError
 from shardplan.graph.ir import Op, Operand, TensorType, map_arguments
-from shardplan.kernels.calls import tensors_in
+from shardplan.graph.sizes import BATCH, Sizes
+from shardplan.kernels.calls import Objects, tensors_in
 from shardplan.ops.compare import (
     MESHES,
     Comparison,
@@ -20,11 +21,12 @@ from shardplan.ops.compare import (
     magnitude,
     tolerance_for,
 )
-from shardplan.ops.traced_call import TracedCall
+from shardplan.ops.traced_call import TracedCall, run_ops
 from shardplan.spmd.registry import BUILT_IN, rule_for, rule_names
 from shardplan.spmd.signature import Strategy
 from shardplan.torch_private import schema
-from shardplan.trace.inputs import dtype_name
+from shardplan.trace.inputs import MakeBatch, discover_inputs, dtype_name
+from shardplan.trace.tracer import trace
 from shardplan.trace.trees import tree_leaves
 
 _WEIGHTS = {"_grouped_mm": "mat2", "_weight_norm": "v"}
@@ -58,10 +60,7 @@ class Sweep:
                 self.counts["samples refused"] += 1
                 continue
             self.counts["samples"] += 1
-            try:
-                self._check(name, traced, seen)
-            except WrongRuleError as error:
-                self.mismatches.append(f"{name}: {error}")
+            self._check(name, traced, seen)
 
     def add_untraced(self, operator: Any, *args: Any, **kwargs: Any) -> None:
         """Check an op's rule as `infer_sharding` meets it, where a trace would hold other ops."""
@@ -84,42 +83,67 @@ class Sweep:
         )
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         op = Op(str(operator), bound, inputs, outputs, random=is_random)
-        try:
-            self._check_strategies(Comparison(op, tensors, {}, {}))
-        except WrongRuleError as error:
-            self.mismatches.append(str(error))
+        self._check_strategies(Comparison(op, tensors, {}, {}))
+
+    def add_model(self, model: nn.Module, make_batch: MakeBatch, seq_len: int | None) -> None:
+        """Check a graph with symbolic sizes, on another batch size than it was traced with."""
+        traced = trace(model, discover_inputs(make_batch, 4, seq_len))
+        graph, batch = traced.graph, tree_leaves(make_batch(5, seq_len), Tensor)
+        values = {
+            **{value: batch[name] for name, value in graph.inputs.items()},
+            **{value: model.get_parameter(name) for name, value in graph.parameters.items()},
+            **{value: model.get_buffer(name) for name, value in graph.buffers.items()},
+            **{value: traced.constants[name] for name, value in graph.constants.items()},
+        }
+        sizes = {**traced.inputs.sizes, BATCH: 5}
+        steps = list(run_ops(graph, [graph.loss], values, sizes, traced.objects))
+        self._check_ops(type(model).__name__, steps, sizes, traced.objects, set())
 
     def _check(self, name: str, traced: TracedCall, seen: set[str]) -> None:
         steps = list(traced.run())
-        complete = all(rule_for(op) for op, _ in steps)
-        is_random = False
-        for op, tensors in steps:
-            if rule_for(op) is None:
-                self.without_rule[op.name] = name
-                is_random |= op.random
-            elif op.random or op.text not in seen:
-                seen.add(op.text)
-                comparison = Comparison(op, tensors, traced.sizes, traced.objects)
-                is_random |= comparison.is_random
-                if self._check_strategies(comparison) and complete and not comparison.is_random:
-                    if any(output.requires_grad for output in comparison.outputs):
-                        self.split_with_gradients.add(name)
+        was_split = self._check_ops(name, steps, traced.sizes, traced.objects, seen)
+        if was_split and all(rule_for(op) for op, _ in steps):
+            self.split_with_gradients.add(name)
         # Eager leaves an `empty` tensor uninitialised.
-        if not is_random and "empty" not in name:
+        if not any(op.random for op, _ in steps) and "empty" not in name:
             self.counts["graphs compared with eager"] += 1
             if problem := _against_eager(traced):
                 self.mismatches.append(f"{name}: in {[op.text for op, _ in steps]}, {problem}")
 
+    def _check_ops(
+        self,
+        name: str,
+        steps: list[tuple[Op, list[Tensor]]],
+        sizes: Sizes,
+        objects: Objects,
+        seen: set[str],
+    ) -> bool:
+        """Returns whether the outputs and gradients of some split op were compared."""
+        compared = False
+        for op, tensors in steps:
+            if rule_for(op) is None:
+                self.without_rule[op.name] = name
+            elif op.text not in seen:
+                seen.add(op.text)
+                comparison = Comparison(op, tensors, sizes, objects)
+                was_split = self._check_strategies(comparison)
+                has_gradient = any(output.requires_grad for output in comparison.outputs)
+                compared |= was_split and has_gradient and not comparison.is_random
+        return compared
+
     def _check_strategies(self, comparison: Comparison) -> bool:
         self.rules_run.add(next(name for name in rule_names(comparison.op) if name in BUILT_IN))
         was_split = False
-        for strategy, mesh in comparison.strategies(MESHES):
-            comparison.check(strategy, mesh)
-            was_split |= bool(strategy.axes)
-            self.counts["strategies"] += bool(strategy.axes)
-            if mesh == MESHES[0] and strategy.axes and _may_be_empty(comparison.op, strategy):
-                comparison.check(strategy, mesh, empty_shards=True)
-                self.counts["strategies with empty shards"] += 1
+        try:
+            for strategy, mesh in comparison.strategies(MESHES):
+                comparison.check(strategy, mesh)
+                was_split |= bool(strategy.axes)
+                self.counts["strategies"] += bool(strategy.axes)
+                if mesh == MESHES[0] and strategy.axes and _may_be_empty(comparison.op, strategy):
+                    comparison.check(strategy, mesh, empty_shards=True)
+                    self.counts["strategies with empty shards"] += 1
+        except WrongRuleError as error:
+            self.mismatches.append(str(error))
         return was_split
 
 

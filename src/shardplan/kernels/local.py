@@ -32,7 +32,7 @@ def own_rows(source: Tensor) -> Tensor:
 
 def restride(
     source: Tensor,
-    order: Sequence[int] | None,
+    order: tuple[int, ...] | None,
     size: Sequence[int],
     stride: Sequence[int],
     storage_offset: int | None,

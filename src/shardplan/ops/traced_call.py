@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardplan.graph.ir import Op
+from shardplan.graph.ir import Graph, Op
 from shardplan.graph.sizes import BATCH, Symbolic
-from shardplan.kernels.calls import call
+from shardplan.kernels.calls import Objects, call
 from shardplan.trace.inputs import Inputs
 from shardplan.trace.tracer import trace
 from shardplan.trace.trees import map_tree, tree_leaves
@@ -52,17 +52,29 @@ class TracedCall:
             **{value: traced.constants[name] for name, value in graph.constants.items()},
         }
         self.values = {v: x.to(getattr(torch, graph.types[v].dtype)) for v, x in given.items()}
-        self._device = next((tensor.device for tensor in given.values()), torch.device("cpu"))
 
     def run(self) -> Iterator[tuple[Op, list[Tensor]]]:
         """Run the graph unsharded into `values`, yielding each op with the inputs it had."""
-        for index in self.graph.ancestors([*self.graph.outputs, *self.graph.updates.values()]):
-            node = self.graph.nodes[index]
-            op, inputs = node.op, [self.values[value] for value in node.inputs]
-            results = call(op.name, op.args, inputs, self.sizes, self._device, self.objects)
-            self.values.update(zip(node.outputs, results, strict=True))
-            for kind, result in zip(op.outputs, results, strict=True):
-                for size, length in zip(kind.shape, result.shape, strict=True):
-                    if isinstance(size, Symbolic) and repr(size).isidentifier():
-                        self.sizes[repr(size)] = length
-            yield op, inputs
+        wanted = [*self.graph.outputs, *self.graph.updates.values()]
+        return run_ops(self.graph, wanted, self.values, self.sizes, self.objects)
+
+
+def run_ops(
+    graph: Graph,
+    wanted: Sequence[int],
+    values: dict[int, Tensor],
+    sizes: dict[str, Any],
+    objects: Objects,
+) -> Iterator[tuple[Op, list[Tensor]]]:
+    """Adds what it computes to `values`, and the sizes that depend on the data to `sizes`."""
+    device = next((tensor.device for tensor in values.values()), torch.device("cpu"))
+    for index in graph.ancestors(wanted):
+        node = graph.nodes[index]
+        op, inputs = node.op, [values[value] for value in node.inputs]
+        results = call(op.name, op.args, inputs, sizes, device, objects)
+        values.update(zip(node.outputs, results, strict=True))
+        for kind, result in zip(op.outputs, results, strict=True):
+            for size, length in zip(kind.shape, result.shape, strict=False):
+                if isinstance(size, Symbolic) and repr(size).isidentifier():
+                    sizes.setdefault(repr(size), length)
+        yield op, inputs

@@ -9,6 +9,7 @@ _TRANSFORMS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
 
 
 @register("linalg_cholesky", "linalg_cholesky_ex", "linalg_det", "linalg_slogdet", "logdet")
+@register("det", "linalg_eigh")
 @register("linalg_inv", "linalg_inv_ex", "inverse", "linalg_matrix_exp", "matrix_exp")
 @register("linalg_matrix_power", "matrix_power", "linalg_eigvalsh", "linalg_svdvals", "linalg_qr")
 def of_each_matrix(op: Op) -> Rule:

@@ -42,8 +42,10 @@ def add_product(op: Op) -> Rule:
     }[op.kind]
     bias = result[len(result) - len(op.shape("self")) :]
     terms = [list(bias), list(left), list(right)], [list(result)]
-    found = rule(op, terms, addends=["self"], heavy=op.kind != "addr")
-    return skipped_when_empty(op, found, "m") if op.kind == "addmv" else found
+    if op.kind == "addmv":
+        # Given an empty matrix, the kernel does not broadcast the bias.
+        return skipped_when_empty(op, rule(op, terms, whole=["k"], heavy=True))
+    return rule(op, terms, addends=["self"], heavy=op.kind != "addr")
 
 
 @register("outer", "ger")

@@ -11,7 +11,7 @@ def over_trailing_dims(op: Op) -> Rule:
     return along_last(op, len(op.args["normalized_shape"]))
 
 
-@register("softmax", "log_softmax", "special_softmax", "special_log_softmax")
+@register("softmax", "log_softmax", "_safe_softmax", "special_softmax", "special_log_softmax")
 def over_one_dim(op: Op) -> Rule:
     return along(op, op.args["dim"])
 

@@ -37,7 +37,9 @@ _ACTIVATIONS = """
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish relu relu6
     selu sigmoid silu softplus softshrink threshold
 """
-_COMPLEX = "_conj complex conj conj_physical imag polar real resolve_conj resolve_neg"
+_COMPLEX = (
+    "_conj _conj_physical complex conj conj_physical imag polar real resolve_conj resolve_neg"
+)
 _COPIES = """
     _to_copy alias alias_copy broadcast_tensors clone contiguous detach expand_as to.device to.dtype
     to.dtype_layout
@@ -58,7 +60,7 @@ def pointwise(op: Op) -> Rule:
 
 @register("native_dropout")
 def dropout_with_mask(op: Op) -> Rule:
-    return skipped_when_empty(op, pointwise(op))
+    return skipped_when_empty(op, rule(op, "... -> ..., ..."))
 
 
 @register("feature_dropout", "feature_alpha_dropout")

@@ -44,7 +44,7 @@ def resample(op: Op) -> Rule:
     return skipped_when_empty(op, batched(op, leading if leading == 2 else 0), "b1")
 
 
-@register("grid_sampler")
+@register("grid_sampler", "grid_sampler_2d")
 def grid_sample(op: Op) -> Rule:
     space = " _" * (len(op.shape("input")) - 2)
     return rule(op, f"n c {space}, n ... _ -> n c ...")

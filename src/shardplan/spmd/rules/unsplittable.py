@@ -9,7 +9,7 @@ from shardplan.spmd.rule import Rule, replicated
 
 @register("nonzero", "nonzero_numpy", "nonzero_static", "argwhere", "where.default")
 @register("masked_select", "masked_scatter", "bincount", "repeat_interleave.Tensor")
-@register("_unique2", "unique_dim", "unique_consecutive")
+@register("_unique2", "unique_dim")
 def placed_by_all_the_data(op: Op) -> Rule:
     """Where a result goes, or how many there are, depends on every element."""
     return replicated(op)

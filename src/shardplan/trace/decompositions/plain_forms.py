@@ -17,7 +17,7 @@ def _filled(recorder: Recorder, op: Any, args: Arguments) -> Tensor:
     """These read nothing but a shape and a dtype. Replicas must agree, so `empty` is zeros."""
     like = args.get("self")
     dtype = args.get("dtype") or (torch.get_default_dtype() if like is None else like.dtype)
-    value = args.get("fill_value", args.get("value", int("ones" in kind(op))))
+    value: Any = args.get("fill_value", args.get("value", int("ones" in kind(op))))
     return torch.full(args["size"] if "size" in args else args["self"].shape, value, dtype=dtype)
 
 
