@@ -1,6 +1,8 @@
 """The `shardplan` command: finds the subcommand, and turns each way of ending into a status."""
 
+import atexit
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -28,7 +30,10 @@ BROKEN_PIPE_STATUS = 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments is None:
+        arguments = sys.argv[1:]
+        if arguments[:1] in (["diff"], ["explain"]):
+            _skip_garbage_collection()
     _make_streams_forgiving()
     try:
         with _failures_as_statuses():
@@ -114,6 +119,12 @@ def _leave_broken_pipe() -> int:
     with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())
     return BROKEN_PIPE_STATUS
+
+
+def _skip_garbage_collection() -> None:
+    """A short command spends much of its time scanning its own imports, above all at exit."""
+    gc.disable()
+    atexit.register(gc.freeze)
 
 
 def _make_streams_forgiving() -> None:
