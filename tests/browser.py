@@ -73,9 +73,9 @@ def open_tab(profile):
     # Chromium reads commands from descriptor 3, answers on 4, and quits when 3 closes.
     shell = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null', "sh"]
     command = [*shell, CHROMIUM, *FLAGS, f"--user-data-dir={profile}"]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
-    ) as process:
+    no_dbus = dict.fromkeys(["DBUS_SYSTEM_BUS_ADDRESS", "DBUS_SESSION_BUS_ADDRESS"], "disabled:")
+    pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+    with subprocess.Popen(command, bufsize=0, env=os.environ | no_dbus, **pipes) as process:
         watchdog = threading.Timer(HUNG_AFTER_S, process.kill)
         watchdog.start()
         try:

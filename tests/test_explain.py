@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from report_plans import DOWN, GIB, NORM, UP, cost, make_plan, runner, words
+from report_plans import DOWN, GIB, NORM, UP, cost, make_plan, phase, runner, words
 
 from shardplan.plan import write_plan
 from shardplan.report.explain.bottleneck import bottleneck
@@ -28,7 +28,7 @@ def test_each_module_has_its_layout_schedule_and_cost_beside_the_recipes(explain
     for fact in [
         f"{UP} ×4 400 ms 100 ms 1 GiB 0 column-parallel over 8, fully sharded over 2",
         "recomputes linear in 3 of 4",
-        "ZeRO-2 over 2 all_reduce[1] x32",
+        "ZeRO-2 over 2; all_reduce[1] x32",
         "replicated offloads mul layers",
         "all_gather 2 (axis 0), across nodes 64 2 GiB 100 ms",
         "FSDP + TP 1.25 s +25% 55 GiB yes",
@@ -118,6 +118,15 @@ def test_the_trace_holds_every_micro_batch_and_lasts_one_step(explain):
     }
     assert busy == {"compute": 900_000, "network": 500_000, "host link": 96_000}
     assert max(sum(e["args"].values()) for e in events if e["ph"] == "C") == 50 * GIB
+
+
+def test_a_transfer_that_outlasts_its_phase_runs_on_in_the_next():
+    timeline = [phase("backward", "last", 0.5, 1, 1) | {"network_s": busy} for busy in (0.75, 0.1)]
+    trace = perfetto_trace(make_plan({"micro_batches": 1, "estimate/timeline": timeline}))
+    network = [
+        (e["ts"], e["dur"]) for e in trace["traceEvents"] if e["ph"] == "X" and e["tid"] == 3
+    ]
+    assert network == [(0, 500_000), (500_000, 350_000)]
 
 
 def test_the_trace_of_very_many_micro_batches_stays_small():

@@ -27,7 +27,7 @@ def summary(edits=None, **options):
         "50 GiB of 60 GiB, 10 GiB free",
         "exposed network 160 ms 16%",
         # 6.4e15 FLOPs in 1 s on 16 devices of 1e15; 16 devices at 2.25 for 1000/3600 hours.
-        "64 samples/s, 65,536 tokens/s, 40% MFU, 1,000 steps cost 10 ",
+        "64 samples/s, 65,536 tokens/s, 40% MFU, 1,000 steps cost 10.00",
         "gap 1.2%",
         "estimated 1.25× the speed of the best hand recipe that fits, FSDP + TP",
     ],

@@ -76,7 +76,7 @@ def _throughput(plan: Plan) -> str:
         parts.append(f"{rounded(rates.tokens_per_s)} tokens/s")
     parts.append(f"{percent(rates.mfu)} MFU")
     if rates.cost_per_1000_steps is not None:
-        parts.append(f"1,000 steps cost {rounded(rates.cost_per_1000_steps)}")
+        parts.append(f"1,000 steps cost {rates.cost_per_1000_steps:,.2f}")
     return ", ".join(parts)
 
 

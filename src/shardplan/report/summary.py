@@ -35,10 +35,10 @@ def plan_summary(plan: Plan) -> RenderableType:
 
 def costs(plan: Plan) -> RenderableType:
     """Where memory and time go."""
-    step, limit = plan.estimate.step_time_s, plan.config.cluster.memory_limit
+    step, peak = plan.estimate.step_time_s, plan.estimate.peak_memory_bytes
     return Group(
         heading(f"Peak memory per device, estimated: {facts.memory_headline(plan)}"),
-        _bars(figures.memory_parts(plan), limit, format_bytes, "blue"),
+        _bars(figures.memory_parts(plan), peak, format_bytes, "blue"),
         heading(f"Step time, estimated: {format_seconds(step)}"),
         _bars(figures.time_parts(plan), step, format_seconds, "green"),
     )

@@ -121,7 +121,7 @@ def _lanes(spans: list[_Span]) -> Iterator[Markup]:
         yield tag("text", lane, x=LEFT - 8, y=top + 17, class_="end")
         yield tag("rect", x=LEFT, y=top, width=RIGHT - LEFT, height=LANE_HEIGHT, class_="idle")
         for phase, left, right in spans:
-            if busy := LANE_HEIGHT * min(ratio(getattr(phase, field), phase.time_s), 1):
+            if busy := LANE_HEIGHT * ratio(getattr(phase, field), phase.time_s):
                 y, kind = top + LANE_HEIGHT - busy, f"busy {lane.replace(' ', '-')}"
                 yield tag("rect", x=left, y=y, width=right - left, height=busy, class_=kind)
 

@@ -24,10 +24,10 @@ def size(amount: float) -> Figure:
 
 
 def choices(plan: Plan, module: Module) -> list[str]:
-    """A module's layout, collectives and schedule, one a line."""
+    """A module's layout, collectives and schedule, in a few lines."""
     lines = layout_of(plan, module)
     if module.cost and module.cost.collectives:
-        lines.append(", ".join(module.cost.collectives))
+        lines[-1:] = ["; ".join([*lines[-1:], ", ".join(module.cost.collectives)])]
     for verb, blocks in (("recomputes", module.recomputed), ("offloads", module.offloaded)):
         if blocks:
             lines.append(f"{verb} {_ops_words(blocks, module.cost.repeats if module.cost else 1)}")

@@ -40,12 +40,22 @@ def stretches(plan: Plan, fold_middle: bool) -> list[Stretch]:
     runs.append((f"micro-batch {count}", 1, passes("last")))
     runs.append(("optimizer", 1, [phase for phase in timeline if phase.kind == "optimizer"]))
 
-    result, clock = [], 0.0
+    result, clock, backlog = [], 0.0, dict.fromkeys(LANES.values(), 0.0)
     for label, repeats, phases in runs:
         if phases:
-            result.append(Stretch(label, clock, repeats, phases))
+            result.append(Stretch(label, clock, repeats, [_spill(p, backlog) for p in phases]))
             clock += repeats * result[-1].once_s
     return result
+
+
+def _spill(phase: Phase, backlog: dict[str, float]) -> Phase:
+    """A plan counts a transfer in the phase that starts it, but it may run on into the next."""
+    busy = {}
+    for lane, waiting in backlog.items():
+        work = waiting + getattr(phase, lane)
+        busy[lane] = min(work, phase.time_s)
+        backlog[lane] = work - busy[lane]
+    return phase.model_copy(update=busy)
 
 
 def phase_label(phase: Phase) -> str:
@@ -76,9 +86,7 @@ def _stretch_events(stretch: Stretch) -> Iterator[dict[str, Any]]:
         yield _slice(label, 1, clock, end)
         for track, field in enumerate(LANES.values(), 2):
             if busy := scale * getattr(phase, field):
-                # Slices of one track must not overlap, so a transfer is cut at its phase's end.
-                event = _slice(label, track, clock, min(clock + busy, end))
-                yield event | {"args": {"busy_s": busy}}
+                yield _slice(label, track, clock, clock + busy)
         last_segment = end - (end - clock) / phase.segments
         for moment, memory in {clock: phase.first_peak, last_segment: phase.last_peak}.items():
             yield {"ph": "C", "name": "memory", "pid": 1, "ts": _us(moment), "args": dict(memory)}
