@@ -219,6 +219,14 @@ def hidden_write(self, x):
     return y
 
 
+@refused("clone the tensor first")
+def write_under_a_broadcast(self, x):
+    y = self.b(x).clone()
+    _, same = torch.broadcast_tensors(self.a(x), y)
+    y.mul_(2)
+    return same + 1  # here
+
+
 @refused("not one of the model's parameters", loose=torch.ones(WIDTH, requires_grad=True))
 def unregistered_weight(self, x):
     return self.a(x) * self.loose  # here

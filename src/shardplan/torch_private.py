@@ -139,12 +139,12 @@ class SymbolTable:
                 return hint
             return guarded(expression, hint, *args, **kwargs)
 
-        self._shapes.evaluate_expr = evaluate
+        vars(self._shapes).update(evaluate_expr=evaluate)
         self._names: dict[Any, Any] = {}
         self.fake_mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
 
     def create(self, name: str, example: int) -> Any:
-        import sympy
+        import sympy  # type: ignore[import-untyped]
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
         from torch.utils._sympy.value_ranges import ValueRanges

@@ -4,6 +4,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ def build_without_weights(build: Callable[[], nn.Module]) -> nn.Module:
         except Exception as error:
             if not _needs_values(error):
                 raise
-        register = nn.modules.module.register_module_parameter_registration_hook
+        register: Any = nn.modules.module.register_module_parameter_registration_hook
         with seeded(0), register(_to_meta):
             return build()
 

@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 
 import numpy
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 
 _FOLDERS = [Path(file).parent for file in (torch.__file__, numpy.__file__, sympy.__file__)]

@@ -25,9 +25,14 @@ class Call:
     outputs: list[Meta]
     result: Any
     """The result's structure, with an `Operand` for each output."""
-    view: bool
+    aliases: list[int | None]
+    """For each output, the input whose memory it shares."""
     identity: bool
     random: bool
+
+    @property
+    def view(self) -> bool:
+        return bool(self.aliases) and all(alias == 0 for alias in self.aliases)
 
     @property
     def kind(self) -> str:

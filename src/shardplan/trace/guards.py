@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 
 _SHAPED_BY_COMPARISON = re.compile(
     r"slice|narrow|split|chunk|range|diag|unfold|tri[lu]_indices|linalg_|svd|qr|combinations"

@@ -47,18 +47,32 @@ class Inference:
             return self._calls[key]
         fakes = [meta.fake for meta in inputs]
         with self._faking(), torch.enable_grad():
+            # Equal inputs share one fake tensor, which would hide which of them a result views.
             if name.startswith("function."):
                 fakes = [_writable(fake) for fake in fakes]
+            else:
+                fakes = [
+                    _twin(x) if id(x) in map(id, fakes[:i]) else x for i, x in enumerate(fakes)
+                ]
             with self.symbols.ignoring(harmless_tests(name, args)):
                 result = self._infer(name, function, args, fakes)
             outputs = tensors_in(result)
-            view = bool(inputs and outputs) and storage_id(outputs[0]) == storage_id(fakes[0])
-            identity = view and result is fakes[0] and name.startswith("aten.")
+            storages = {storage_id(fake): i for i, fake in reversed(list(enumerate(fakes)))}
+            aliases = [storages.get(storage_id(output)) for output in outputs]
+            identity = bool(fakes) and result is fakes[0] and name.startswith("aten.")
             metas = [self._intern(output) for output in outputs]
         numbers = iter(range(len(outputs)))
         shape = map_result(result, lambda x: Operand(next(numbers)) if isinstance(x, Tensor) else x)
         call = Call(
-            name, function, args, inputs, metas, shape, view, identity, _is_random(function, args)
+            name,
+            function,
+            args,
+            inputs,
+            metas,
+            shape,
+            aliases,
+            identity,
+            _is_random(function, args),
         )
         if not self.symbols.forget_pending_sizes():
             self._calls[key] = call
@@ -117,9 +131,7 @@ class Inference:
             raise Untraceable("it uses a sparse tensor; use a dense one")
         key = *map(size_key, (*fake.shape, *fake.stride())), fake.dtype, fake.requires_grad
         if key not in self._interned:
-            own = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype)
-            own.requires_grad_(fake.requires_grad)
-            self._interned[key] = Meta(own, fake.requires_grad, self.symbols)
+            self._interned[key] = Meta(_twin(fake), fake.requires_grad, self.symbols)
         return self._interned[key]
 
 
@@ -150,10 +162,14 @@ class _InsideFunction(TorchDispatchMode):
             return op(*args, **(kwargs or {}))
 
 
+def _twin(fake: Tensor) -> Tensor:
+    own = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype)
+    return own.requires_grad_(fake.requires_grad)
+
+
 def _writable(fake: Tensor) -> Tensor:
     """A copy that is no leaf, so that a write to it is found, and does not just fail."""
-    own = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype)
-    return own.requires_grad_().clone() if fake.requires_grad else own
+    return _twin(fake).clone() if fake.requires_grad else _twin(fake)
 
 
 def _infer_grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -170,7 +186,7 @@ def _marked(argument: Any) -> Any:
     return argument
 
 
-def _argument_key(leaf: Any) -> Hashable:
+def _argument_key(leaf: Any) -> tuple[Any, Any]:
     # 1, 1.0 and True are equal, but promote differently.
     if isinstance(leaf, torch_private.SYMBOLIC_TYPES):
         return type(leaf), size_key(leaf)

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "ravel"}
 _OWN_INVERSE = {"transpose", "t", "mT", "numpy_T", "swapaxes", "swapdims"}
 _PURE_NAMES = {"normal_": "normal_functional", "bernoulli_": "bernoulli"}
+_SHARED = (
+    "it writes in place to memory that the input and the output of a custom Function, or of an op "
+    "on several tensors, share; clone the tensor first"
+)
 
 
 def current_value(recorder: "Recorder", slot: Slot) -> int:
@@ -135,6 +139,8 @@ def _snapshot(recorder: "Recorder", slot: Slot) -> Traced:
 
 
 def _take(view: View, parent: Tensor) -> Any:
+    if view.op is None:
+        raise Untraceable(_SHARED)
     first = torch_private.schema(view.op).arguments[0].name
     args = {first: parent, **view.args}
     if view.op is torch.ops.aten.view.default:
@@ -146,8 +152,8 @@ def _take(view: View, parent: Tensor) -> Any:
 
 def _put(view: View, parent: Tensor, new: Tensor) -> Tensor:
     """`parent` with `new` in the place of the view."""
-    if not isinstance(view.op, torch_private.OpOverload):
-        raise Untraceable("it writes in place to a custom Function's output; clone it first")
+    if view.op is None:
+        raise Untraceable(_SHARED)
     kind, args = view.op.overloadpacket.__name__, view.args
     if kind in _RESHAPES:
         return new.reshape(parent.shape)

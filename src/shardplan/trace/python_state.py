@@ -168,7 +168,8 @@ def _content(cell: CellType) -> object:
 def _holds_users_state(thing: object) -> bool:
     if isinstance(thing, logging.Logger) or not isinstance(getattr(thing, "__dict__", 0), dict):
         return False
-    return isinstance(thing, SimpleNamespace | nn.Module) or _is_own_code(type(thing))
+    cls: Any = type(thing)
+    return isinstance(thing, SimpleNamespace | nn.Module) or _is_own_code(cls)
 
 
 @cache

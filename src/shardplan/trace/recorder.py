@@ -106,10 +106,14 @@ class Recorder(TorchDispatchMode):
         results = []
         for position, (value, meta) in enumerate(zip(outputs, call.outputs, strict=True)):
             view = None
-            if call.view:
-                parent, rest = tensors[0].slot, dict(list(args.items())[1:])
+            if (alias := call.aliases[position]) is not None:
+                parent, (first, *rest) = tensors[alias].slot, args
+                is_plain = (
+                    name.startswith("aten.") and not alias and isinstance(args[first], Tensor)
+                )
                 tracked = torch.is_grad_enabled() or not self.metas[parent.value].differentiable
-                view = View(parent, function, rest, position, parent.value, tracked)
+                op, others = function if is_plain else None, {key: args[key] for key in rest}
+                view = View(parent, op, others, position, parent.value, tracked)
             results.append(Traced(Slot(value, meta, view)))
         return map_result(call.result, lambda x: results[x.index] if isinstance(x, Operand) else x)
 

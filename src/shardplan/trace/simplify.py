@@ -128,7 +128,8 @@ def _last_dim_ranges(node: Node) -> list[tuple[int, int]]:
     op = node.op
     if op.kind not in ("slice", "split_with_sizes"):
         return []
-    rank, width = len(op.inputs[0].shape), op.inputs[0].shape[-1]
+    rank = len(op.inputs[0].shape)
+    width: Any = op.inputs[0].shape[-1]
     lengths: list[Any] = [output.shape[-1] for output in op.outputs]
     start = op.args.get("start") or 0
     if op.args["dim"] % rank != rank - 1 or op.args.get("step", 1) != 1:

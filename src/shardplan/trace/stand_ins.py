@@ -37,6 +37,9 @@ class StandIns:
         self.parameters: dict[str, int] = {}
         self.buffers: dict[str, int] = {}
         self._installed: list[tuple[str, dict[str, Any], dict[str, Any], bool]] = []
+        for path, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                self._refuse(f"{path}.", "it is TorchScript; use the module that it was made from")
         for name, parameter in model.named_parameters():
             self._check(name, parameter)
             dtype = compute_dtype(parameter.dtype, precision)

@@ -33,6 +33,7 @@ class View:
 
     parent: "Slot"
     op: Any
+    """None where the view cannot be taken again, as that of a custom Function."""
     args: dict[str, Any]
     """The arguments after the first."""
     position: int
@@ -73,7 +74,7 @@ class Traced(torch.Tensor):
             "from forward to use it outside."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<traced tensor {self.dtype} {tuple(self.shape)}>"
 
     def __format__(self, format_spec: str) -> str:
