@@ -76,11 +76,16 @@ def _results(loss, output, weights, buffers) -> dict[str, Tensor]:
 
 def assert_same(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
     assert actual.keys() == expected.keys()
-    # Some true gradients are zero, such as a key's bias, and leave only rounding to compare.
-    floor = 0.01 * max(x.double().norm() for name, x in expected.items() if "gradient" in name)
+    # Some true values are zero and leave only rounding to compare: the gradient of a key's bias,
+    # or the running mean of a projection of normalised features.
+    norms = {name: float(tensor.detach().double().norm()) for name, tensor in expected.items()}
+    floors = {
+        kind: 0.01 * max((norms[name] for name in norms if kind in name), default=0)
+        for kind in ("gradient", "running_mean")
+    }
     for name, tensor in expected.items():
         assert actual[name].shape == tensor.shape, name
-        scale = max(tensor.double().norm(), floor if "gradient" in name else 0, 1e-12)
+        scale = max(norms[name], 1e-12, *(floors[kind] for kind in floors if kind in name))
         error = (actual[name].double() - tensor.double()).norm() / scale
         assert error < TOLERANCE, f"{name} is off by {error:.1e}"
 
