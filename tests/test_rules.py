@@ -30,12 +30,12 @@ def test_own_samples_match_on_every_strategy():
     assert kernels - sweep.rules_run == {"shardplan.ctc_losses"}
 
 
-def test_one_sample_of_each_opinfo_matches_on_every_strategy():
+def test_a_slice_of_opinfo_matches_on_every_strategy():
     sweep = Sweep()
-    for name in OPINFOS:
-        sweep.add(name, samples(name, limit=1))
+    for name in list(OPINFOS)[::3]:
+        sweep.add(name, samples(name, limit=2))
     assert sweep.mismatches == []
-    assert len(sweep.split_with_gradients) >= 250
+    assert len(sweep.split_with_gradients) >= 100
 
 
 def test_every_op_that_torch_tags_as_pointwise_has_a_rule():

@@ -14,7 +14,7 @@ LEAST_OPINFOS_SPLIT = 250
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, help="at most this many per OpInfo")
+    parser.add_argument("--samples", type=int, default=8, help="per OpInfo; 0 for all")
     limit = parser.parse_args().samples
     warnings.simplefilter("ignore")
     sweep = Sweep()

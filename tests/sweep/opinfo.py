@@ -35,7 +35,9 @@ def samples(name: str, limit: int | None = None) -> Iterator[Sample]:
     dtype = next(dtype for dtype in _PREFERRED if dtype in info.supported_dtypes("cpu"))
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     found = list(
-        info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype != torch.int64)
+        info.sample_inputs(
+            "cpu", dtype, set_seed=False, requires_grad=differentiable and dtype != torch.int64
+        )
     )
     count = min(len(found), limit or len(found))
     for number in range(count):

@@ -14,7 +14,7 @@ from shardplan.trace.tracer import trace
 from shardplan.trace.trees import map_tree, tree_leaves
 
 
-class _AsModel(nn.Module):
+class ExampleCall(nn.Module):
     """Holds a call's tensors as parameters and buffers, which the tracer stands in for."""
 
     def __init__(self, function: Callable[..., Any], arguments: Any) -> None:
@@ -40,7 +40,7 @@ class TracedCall:
     def __init__(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self.model = _AsModel(function, [list(args), dict(kwargs)])
+        self.model = ExampleCall(function, [list(args), dict(kwargs)])
         traced = trace(self.model, Inputs({}, {BATCH: 2}), loss=lambda *_: torch.zeros(()))
         self.graph, self.objects = traced.graph, traced.objects
         self.sizes: dict[str, Any] = {}
