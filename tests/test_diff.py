@@ -50,9 +50,9 @@ def test_a_wider_mlp_fails_naming_the_input_the_rule_and_the_cause(diff):
     status, stdout, _ = diff(WIDER)
     assert status == 1
     for fact in [
-        "model.args.intermediate_size config 64 → 128",
-        f"{UP}.weight shape [64, 64] → [128, 64]",
-        f"{UP} ops changed",
+        "model.args.intermediate_size config: 64 → 128",
+        f"{UP}.weight shape: [64, 64] → [128, 64]",
+        f"{UP} ops: changed",
         "step time 1 s 1.1 s +100 ms (+10%)",
         "error step-time in plans/new.json time per sample rose 10.00%",
         f"cause: {UP} +100 ms",
@@ -91,6 +91,11 @@ def test_a_wider_mlp_fails_naming_the_input_the_rule_and_the_cause(diff):
 )
 def test_the_default_gate(findings, edits, expected):
     assert findings(edits) == expected
+
+
+def test_time_that_belongs_to_no_module_still_has_a_cause(diff):
+    stdout = diff({"estimate/step_time_s": 1.1, "estimate/time/optimizer_s": 0.14})[1]
+    assert "cause: optimizer +100 ms" in stdout
 
 
 def test_a_change_is_not_blamed_for_what_was_already_so(findings):

@@ -27,9 +27,9 @@ def test_each_module_has_its_layout_schedule_and_cost_beside_the_recipes(explain
     assert status == 0
     for fact in [
         f"{UP} ×4 400 ms 100 ms 1 GiB 0 column-parallel over 8, fully sharded over 2",
-        "recomputes linear in 3 of 4",
+        "recomputes: linear (3 of 4)",
         "ZeRO-2 over 2; all_reduce[1] x32",
-        "replicated offloads mul layers",
+        "replicated offloads: mul layers",
         "all_gather 2 (axis 0), across nodes 64 2 GiB 100 ms",
         "FSDP + TP 1.25 s +25% 55 GiB yes",
         "DDP 900 ms -10% 200 GiB no",

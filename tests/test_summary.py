@@ -43,6 +43,7 @@ def test_the_summary_says(fact):
         ({"baselines": [recipe("DDP", 1.001, 9, True)]}, "estimated as fast as the best"),
         ({"estimate/peak_memory_bytes": 61 * GIB}, "1 GiB OVER"),
         ({"estimate/step_time_s": 0}, "0 samples/s"),
+        ({"mesh/data_axes": []}, "axis 0: mostly data, across nodes; axis 1: model"),
         ({"solver/status": "random"}, "drawn at random"),
         (
             {"ops_without_rule": ["aten.sort.default"]},
@@ -95,6 +96,14 @@ def test_a_model_with_no_repeats_still_fits_one_screen():
     assert len(text.splitlines()) <= 48
     for count in ("and 32 more", "2 more layouts 66 modules", "299 more", "17 more op kinds"):
         assert count in words(text)
+
+
+def test_a_module_stands_for_its_parameters_where_they_are_alike():
+    sharded, whole = weight("replicated", [[]], [[0]]), weight("replicated", [[]], [[]])
+    alike = dict.fromkeys(["body.0.a.weight", "body.1.b.scale", "head.0.weight"], sharded)
+    assert "fully sharded over 2 every parameter" in summary({"parameters": alike})
+    mixed = summary({"parameters": alike | {"head.1.weight": whole}})
+    assert "fully sharded over 2 body head.0 replicated head.1 " in mixed
 
 
 def test_names_stay_text():

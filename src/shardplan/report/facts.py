@@ -43,20 +43,20 @@ def setting(plan: Plan) -> list[tuple[str, str]]:
 
 def schedule(plan: Plan) -> list[tuple[str, str]]:
     estimate = plan.estimate
-    extra_flops = percent(figures.ratio(estimate.recomputed_flops, estimate.flops))
+    extra_flops = figures.ratio(estimate.recomputed_flops, estimate.flops)
+    recompute = f"{percent(extra_flops)} more FLOPs" if extra_flops else "no matmuls"
+    offload = f"{format_bytes(estimate.offloaded_bytes)} a step"
     return [
-        ("Recompute", _fate(plan.schedule.recompute, f"{extra_flops} more FLOPs")),
-        (
-            "Offload",
-            _fate(plan.schedule.offload, f"{format_bytes(estimate.offloaded_bytes)} a step"),
-        ),
+        ("Recompute", _fate(plan.schedule.recompute, recompute)),
+        ("Offload", _fate(plan.schedule.offload, offload)),
     ]
 
 
 def _fate(entries: list[str], price: str) -> str:
     if not entries:
         return "none"
-    modules = dict.fromkeys(map(layouts.module_of, entries))
+    commonest_first = sorted(entries, key=layouts.instances, reverse=True)
+    modules = dict.fromkeys(map(layouts.module_of, commonest_first))
     return f"{layouts.schedule_words(entries)}, {price}, in {shortlist(modules, 1)[0]}"
 
 

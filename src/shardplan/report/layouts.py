@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from shardplan.plan.model import Parameter, Plan
+from shardplan.plan.names import family
 from shardplan.report.text import counted
 
 _STORAGE_BY_RESIDENCY = {
@@ -32,10 +33,17 @@ def crosses_nodes(plan: Plan, axis: int) -> bool:
 
 def axis_words(plan: Plan, axis: int) -> str:
     """Such as "data, across nodes"."""
-    use = "data" if axis in plan.mesh.data_axes else "model"
+    use = "data" if axis in plan.mesh.data_axes else _use_by_ops(plan, axis)
     if plan.config.cluster.nodes == 1:
         return use
     return f"{use}, {'across nodes' if crosses_nodes(plan, axis) else 'inside a node'}"
+
+
+def _use_by_ops(plan: Plan, axis: int) -> str:
+    """Ranks that are fed the same rows may still share them out once the step has begun."""
+    dims = [dim for split in plan.ops.values() for dim, axes in split.items() if axis in axes]
+    by_rows = sum(dim in ("out[0]", "out[0.0]") for dim in dims)
+    return "mostly data" if 2 * by_rows > len(dims) else "model"
 
 
 def parameter_words(plan: Plan, parameter: Parameter) -> str:
@@ -88,11 +96,25 @@ def parameter_layouts(plan: Plan, names: Iterable[str]) -> dict[str, str]:
 
 
 def modules_by_layout(plan: Plan) -> dict[str, list[str]]:
-    """A module stands for its weight. Any other parameter goes by its own name."""
-    modules = defaultdict(list)
-    for name, words in parameter_layouts(plan, plan.parameters).items():
-        modules[words].append(name.removesuffix(".weight"))
-    return dict(modules)
+    """Per layout, the outermost modules whose parameters all have it."""
+    by_name = parameter_layouts(plan, plan.parameters)
+    if len(only := set(by_name.values())) == 1:
+        return {only.pop(): ["every parameter"]}
+    found_under = defaultdict(set)
+    for name, words in by_name.items():
+        for module in _enclosing(family(name)):
+            found_under[module].add(words)
+    modules: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, words in by_name.items():
+        uniform = (module for module in _enclosing(family(name)) if len(found_under[module]) == 1)
+        modules[words][next(uniform, name.removesuffix(".weight"))] = None
+    return {words: list(names) for words, names in modules.items()}
+
+
+def _enclosing(name: str) -> list[str]:
+    """Outermost first."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts))]
 
 
 def instances(entry: str) -> int:

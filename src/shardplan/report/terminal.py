@@ -29,7 +29,13 @@ def labelled(rows: Iterable[tuple[str, Cell]]) -> Table:
 
 
 def table(section: Section) -> Table:
-    result = Table(box=None, header_style="bold", pad_edge=False, padding=(0, 1))
+    result = Table(
+        box=None,
+        show_header=any(section.headers),
+        header_style="bold",
+        pad_edge=False,
+        padding=(0, 1),
+    )
     for column, header in enumerate(section.headers):
         figures = section.holds_figures(column)
         result.add_column(

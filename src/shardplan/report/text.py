@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+MAX_LABEL_LENGTH = 50
+
 
 def printable(text: str, keep: str = "") -> str:
     """`text` with its control and invisible characters, other than `keep`, written as escapes."""
@@ -38,16 +40,16 @@ def module_label(name: str) -> str:
     return name or "(model)"
 
 
-def merge_siblings(names: Iterable[str], most: int = 4) -> list[list[str]]:
-    """Groups of up to `most` names that differ only in their last part."""
-    by_parent = defaultdict(list)
+def merge_siblings(names: Iterable[str]) -> list[list[str]]:
+    """Groups of names that differ only in their last part, and share one short line."""
+    by_parent: dict[str, list[list[str]]] = defaultdict(list)
     for name in names:
-        by_parent[name.rpartition(":" if ":" in name else ".")[0] or name].append(name)
-    return [
-        siblings[start : start + most]
-        for siblings in by_parent.values()
-        for start in range(0, len(siblings), most)
-    ]
+        groups = by_parent[name.rpartition(":" if ":" in name else ".")[0] or name]
+        if groups and len(sibling_label([*groups[-1], name])) <= MAX_LABEL_LENGTH:
+            groups[-1].append(name)
+        else:
+            groups.append([name])
+    return [group for groups in by_parent.values() for group in groups]
 
 
 def sibling_label(siblings: Sequence[str]) -> str:

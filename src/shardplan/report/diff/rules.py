@@ -66,6 +66,13 @@ def _blame(old: Plan, new: Plan, measure: str) -> list[str]:
     return [f"{module} {signed(growth[module], show)}" for module in worst if growth[module] > 0]
 
 
+def _blame_time_parts(old: Plan, new: Plan) -> list[str]:
+    """For time that belongs to no module, such as the optimizer's."""
+    before, scale = figures.time_parts(old), costs.batch_growth(old, new)
+    growth = {part: now - scale * before[part] for part, now in figures.time_parts(new).items()}
+    return [f"{part} {signed(more, format_seconds)}" for part, more in growth.items() if more > 0]
+
+
 def _blame_memory(old: Plan | None, new: Plan) -> list[str]:
     if old is None:
         return []
@@ -83,7 +90,7 @@ def _step_time(old: Plan | None, new: Plan | None, threshold: Threshold) -> Brea
     return Breach(
         f"time per sample rose {_growth(was, now)}, from {format_seconds(was)} to "
         f"{format_seconds(now)}; the threshold is {threshold}",
-        _blame(old, new, "time_s"),
+        _blame(old, new, "time_s") or _blame_time_parts(old, new),
     )
 
 

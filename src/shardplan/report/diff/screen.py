@@ -15,7 +15,7 @@ def diff_screen(verdict: Verdict) -> RenderableType:
     for plan in verdict.plans:
         if plan.status != "unchanged":
             parts += [heading(tables.title(plan)), *map(plain, tables.remarks(plan))]
-            parts += [titled([*tables.details(plan), tables.totals(plan)]), ""]
+            parts += [titled([*tables.details(plan, narrow=True), tables.totals(plan)]), ""]
     parts += [_finding(plan, finding) for plan in verdict.plans for finding in plan.findings]
     parts += map(plain, verdict.notes)
     colour = "green" if verdict.passed else "red"

@@ -60,21 +60,22 @@ def totals(plan: PlanDiff) -> Section:
     return Section("Estimates", ["Per device", "Old", "New", "Change"], rows)
 
 
-def details(plan: PlanDiff) -> list[Section]:
+def details(plan: PlanDiff, narrow: bool = False) -> list[Section]:
+    """`narrow` puts each change under its names, which a terminal has no room beside."""
     return [
-        _changes("Inputs", plan.inputs).cut(MOST_CHANGES),
-        _changes("Decisions", plan.decisions).cut(MOST_CHANGES),
+        _changes("Inputs", plan.inputs, narrow).cut(MOST_CHANGES),
+        _changes("Decisions", plan.decisions, narrow).cut(MOST_CHANGES),
         _causes(plan).cut(MOST_MODULES),
     ]
 
 
-def _changes(heading: str, changes: list[Change]) -> Section:
+def _changes(heading: str, changes: list[Change], narrow: bool) -> Section:
     subjects = defaultdict(list)
     for change in changes:
         subjects[change.aspect, _change_words(change)].append(change.subject)
-    rows: list[Sequence[Cell]] = [
-        (shortlist(names, NAME_LINES), *difference) for difference, names in subjects.items()
-    ]
+    rows = [(shortlist(names, NAME_LINES), *difference) for difference, names in subjects.items()]
+    if narrow:
+        return Section(heading, [""], [[[*names, f"  {what}: {how}"]] for names, what, how in rows])
     return Section(heading, ["Name", "What", "Change"], rows)
 
 

@@ -7,7 +7,7 @@ from shardplan.plan.model import Alternative, Plan
 from shardplan.report import figures, layouts
 from shardplan.report.explain.modules import Module, layout_of
 from shardplan.report.sections import Cell, Figure, Section
-from shardplan.report.text import module_label, percent, signed
+from shardplan.report.text import clauses, module_label, percent, signed
 
 MODULE_NOTE = (
     "For one device and one step, over all of a module's repeats. Network time includes what "
@@ -30,15 +30,15 @@ def choices(plan: Plan, module: Module) -> list[str]:
         lines[-1:] = ["; ".join([*lines[-1:], ", ".join(module.cost.collectives)])]
     for verb, blocks in (("recomputes", module.recomputed), ("offloads", module.offloaded)):
         if blocks:
-            lines.append(f"{verb} {_ops_words(blocks, module.cost.repeats if module.cost else 1)}")
+            lines.append(f"{verb}: {_ops_words(blocks, module.cost.repeats if module.cost else 1)}")
     return lines
 
 
 def _ops_words(blocks: dict[str, int], repeats: int) -> str:
-    """Such as "mul, silu in 56 of 80; add"."""
+    """Such as "mul, silu (56 of 80); add"."""
     return "; ".join(
         ", ".join(op for op in blocks if blocks[op] == count)
-        + (f" in {count} of {repeats}" if count < repeats else "")
+        + (f" ({count} of {repeats})" if count < repeats else "")
         for count in sorted(set(blocks.values()))
     )
 
@@ -167,10 +167,10 @@ def why_not(plan: Plan, alternative: Alternative) -> str:
 
 
 def _alternatives(plan: Plan, module: Module, op: str) -> Section:
-    rows: list[Sequence[Cell]] = [(_chosen_split(plan, module, op), "", "", "chosen")]
+    rows: list[Sequence[Cell]] = [(clauses(_chosen_split(plan, module, op)), "", "", "chosen")]
     rows += [
         (
-            layouts.split_words(plan, other.split),
+            clauses(layouts.split_words(plan, other.split)),
             Figure(other.extra_time_s, signed(other.extra_time_s, format_seconds)),
             Figure(other.extra_memory_bytes, signed(other.extra_memory_bytes, format_bytes)),
             why_not(plan, other),
