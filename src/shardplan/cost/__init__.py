@@ -1,0 +1,1 @@
+"""What ops, collectives and whole steps cost on a declared cluster."""

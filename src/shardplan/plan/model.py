@@ -6,7 +6,15 @@ has `*` or `{first..last}` in place of the block's number; see `shardplan.plan.n
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+)
 
 from shardplan.config import Config
 
@@ -41,6 +49,10 @@ class Fingerprint(Record):
     """A hash of every op, shape and connection."""
     modules: dict[str, str]
     """Per module path ("" is the model itself), a hash of the ops that it runs directly."""
+    inputs: dict[str, JsonValue] = {}
+    """`forward`'s keyword arguments. A tensor is its `dtype` and `shape`."""
+    sizes: dict[str, PositiveInt] = {}
+    """The traced value of each size that `inputs` names."""
 
 
 class MeshSpec(Record):

@@ -1,12 +1,13 @@
 """A graph with everything that sharding needs to know about it."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from shardplan.graph.ir import Graph, Op
 from shardplan.graph.segments import Segment, find_segments
 from shardplan.graph.sizes import BATCH, Size, symbol
+from shardplan.spmd.batching import Batching, analyse_batching
 from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh
 from shardplan.spmd.refine import cut_among, refine, unify
 from shardplan.spmd.registry import rule_for
@@ -20,8 +21,12 @@ Atom = tuple[int, int]
 class Factored:
     """The atoms of every value and the signature of every node."""
 
-    def __init__(self, graph: Graph, rules: Mapping[Op, Rule | None]) -> None:
+    def __init__(
+        self, graph: Graph, rules: Mapping[Op, Rule | None], batched: Sequence[str]
+    ) -> None:
         self.graph = graph
+        self.batched = batched
+        """The inputs whose dim 0 is the batch."""
         self._rules = {op: found or replicated(op) for op, found in rules.items()}
         self._has_rule = {op: found is not None for op, found in rules.items()}
         self.atoms = refine(graph, self._rules)
@@ -40,9 +45,32 @@ class Factored:
             for i, segment in enumerate(find_segments(self.graph))
         ]
 
+    def segment_of(self, index: int) -> Segment:
+        return next(segment for segment in self.segments if index in segment.nodes)
+
     def _layouts(self, segment: Segment) -> list[Hashable]:
         signatures = self.signatures[segment.nodes.start : segment.nodes.stop]
         return [(s.inputs, s.outputs, s.input_atoms, s.output_atoms) for s in signatures]
+
+    @cached_property
+    def batching(self) -> Batching:
+        return analyse_batching(self.graph, self.signatures)
+
+    def needed_for(self, values: Iterable[int]) -> frozenset[int]:
+        """The nodes to run for `values` and the buffer updates, given the batch's counts."""
+        graph, found = self.graph, set[int]()
+        waiting = [*values, *graph.updates.values()]
+        while waiting:
+            value = waiting.pop()
+            index = graph.producers.get(value)
+            if index is not None and index not in found and value not in self.batching.counts:
+                found.add(index)
+                waiting += graph.nodes[index].inputs
+        return frozenset(found)
+
+    @cached_property
+    def training_nodes(self) -> frozenset[int]:
+        return self.needed_for([] if self.graph.loss is None else [self.graph.loss])
 
     @cached_property
     def ops_without_rule(self) -> list[str]:
@@ -52,6 +80,11 @@ class Factored:
     def weighted(self) -> set[int]:
         """The values that depend on a parameter."""
         return self.graph.descendants(self.graph.parameters.values())
+
+    @cached_property
+    def from_weights_alone(self) -> set[int]:
+        """The parameters, and the values that depend on them and on no input."""
+        return self.weighted - self.graph.descendants(self.graph.inputs.values())
 
     def main_input(self, index: int) -> int | None:
         """The input whose layout a node takes when nothing else is decided for it: the one with
@@ -77,7 +110,7 @@ class Factored:
         splits = list(atoms.replicated.splits)
         if symbol(BATCH) in atoms.sizes:
             splits[atoms.sizes.index(symbol(BATCH))] = data_axes
-        elif first_dim and atoms.dims and len(atoms.dims[0]) == 1:
+        elif first_dim and atoms.dims and atoms.dims[0]:
             splits[0] = data_axes
         return Layout(tuple(splits))
 
@@ -184,8 +217,9 @@ def build_signature(
 class Factorings:
     """A graph factored for any mesh. Meshes share a factoring unless a rule depends on them."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, batched: Sequence[str] = ()) -> None:
         self.graph = graph
+        self._batched = batched
         self._ops = list(dict.fromkeys(node.op for node in graph.nodes))
         self._by_width: dict[int, Factored] = {}
         self._by_rules: dict[Hashable, Factored] = {}
@@ -196,6 +230,6 @@ class Factorings:
             rules = {op: rule_for(op, width) for op in self._ops}
             key = tuple(rules.values())
             if key not in self._by_rules:
-                self._by_rules[key] = Factored(self.graph, rules)
+                self._by_rules[key] = Factored(self.graph, rules, self._batched)
             self._by_width[width] = self._by_rules[key]
         return self._by_width[width]

@@ -1,0 +1,74 @@
+"""`shardplan plan`."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardplan.cli.console import err, out
+from shardplan.errors import InputError
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. May be repeated."),
+]
+
+
+def command(
+    config: Annotated[Path, typer.Argument(help="The config, in TOML.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the plan.")],
+    overrides: Overrides = None,
+    random: Annotated[
+        int | None,
+        typer.Option(
+            metavar="SEED", help="Draw an arbitrary valid plan, ignoring cost and memory."
+        ),
+    ] = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Ignore the decisions of a plan already at the output.")
+    ] = False,
+) -> None:
+    """Trace a model, choose how to shard it, and write the plan. Needs no GPU."""
+    from shardplan.config import load_config
+
+    loaded = load_config(config, overrides or [])
+    if output.is_dir() or (output.exists() and output.samefile(config)):
+        what = "a folder" if output.is_dir() else "the config itself"
+        raise InputError(f"The output {output} is {what}. Name a file, such as plan.json.")
+    for note in loaded.notes:
+        err.print(note, style="yellow", soft_wrap=True)
+    with progress() as report:
+        report("Loading torch")
+        from shardplan.plan import write_plan
+        from shardplan.plan.model import Source
+        from shardplan.planning import earlier_plan, make_plan
+
+        path = Path(os.path.relpath(config.resolve(), output.resolve().parent)).as_posix()
+        source = Source(config=path, overrides=list(loaded.overrides), random_seed=random)
+        plan = make_plan(loaded, source, report, None if fresh else earlier_plan(output))
+    write_plan(plan, output)
+
+    from shardplan.report.summary import plan_summary
+
+    out.print(plan_summary(plan))
+    out.print(f"Wrote {output}", soft_wrap=True)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal. In a log, one line for each kind of work."""
+    if err.is_terminal:
+        with err.status("") as status:
+            yield lambda text: status.update(err.render_str(text))
+        return
+    seen = set()
+
+    def log(text: str) -> None:
+        if (topic := text.partition(":")[0]) not in seen:
+            seen.add(topic)
+            err.print(f"{topic} ...", soft_wrap=True)
+
+    yield log

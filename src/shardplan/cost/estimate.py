@@ -1,0 +1,179 @@
+"""Turns a simulation into the plan's `estimate`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+from shardplan.cost.pricer import Pricer, Transfer
+from shardplan.cost.simulator import Simulation, bucket_costs
+from shardplan.cost.stage import stage_cost
+from shardplan.cost.weights import WeightCost
+from shardplan.graph.segments import segment_name
+from shardplan.plan.model import Collective, Estimate, Memory, ModuleCost, Phase, Time
+from shardplan.plan.names import compress_ranges, family
+from shardplan.program.buckets import Bucket
+
+COST_MODEL = 1
+
+
+def estimate(simulation: Simulation, pricer: Pricer) -> Estimate:
+    decisions = simulation.program.decisions
+    factored, count = decisions.factored, decisions.micro_batches
+
+    def total(name: str, *kinds: str) -> float:
+        spans = (span for span in simulation.spans if span.kind in kinds)
+        return sum(getattr(span, name) * span.repeats for span in spans)
+
+    passes = "forward", "backward"
+    compute, recompute, waiting = (
+        total(n, *passes) for n in ("compute_s", "recompute_s", "host_wait_s")
+    )
+    whole = [pricer.op(factored.signatures[i].strategy({})) for i in factored.training_nodes]
+    collectives = _collectives(simulation.transfers)
+    devices = pricer.config.cluster.devices
+    return Estimate(
+        cost_model=COST_MODEL,
+        step_time_s=simulation.step_time_s,
+        peak_memory_bytes=simulation.peak.peak,
+        flops=count * sum(int(cost.forward.flops + cost.backward.flops) for cost in whole),
+        recomputed_flops=int(simulation.recomputed_flops * devices),
+        offloaded_bytes=count * simulation.offloaded_bytes,
+        host_memory_bytes=simulation.offloaded_bytes,
+        network_bytes=sum(each.bytes for each in collectives),
+        time=Time(
+            compute_s=compute,
+            recompute_s=recompute,
+            network_s=round(max(total("time_s", *passes) - compute - recompute - waiting, 0), 12),
+            offload_s=waiting,
+            optimizer_s=total("time_s", "optimizer"),
+        ),
+        memory=Memory(**simulation.peak.memory),
+        collectives=collectives,
+        modules=_modules(simulation, pricer),
+        timeline=_timeline(simulation),
+    )
+
+
+def _collectives(transfers: Mapping[Transfer, int]) -> list[Collective]:
+    ordered = sorted(transfers.items())
+    found = []
+    for (kind, axes), group in groupby(ordered, key=lambda item: item[0][:2]):
+        items = list(group)
+        found.append(
+            Collective(
+                kind=kind,  # type: ignore[arg-type]
+                axes=list(axes),
+                count=sum(count for _, count in items),
+                bytes=sum(transfer.nbytes * count for transfer, count in items),
+                time_s=sum(transfer.seconds * count for transfer, count in items),
+            )
+        )
+    return found
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.modules: dict[str, None] = {}
+        self.sums: dict[str, Any] = defaultdict(int)
+        self.collectives: Counter[str] = Counter()
+
+    def communicate(self, transfer: Transfer, times: int, share: float = 1) -> None:
+        self.sums["network_s"] += transfer.seconds * times * share
+        self.sums["network_bytes"] += int(transfer.nbytes * times * share)
+        self.collectives[f"{transfer.kind}{list(transfer.axes)}"] += times
+
+
+def _modules(simulation: Simulation, pricer: Pricer) -> dict[str, ModuleCost]:
+    program = simulation.program
+    graph, count = program.decisions.factored.graph, program.decisions.micro_batches
+    tallies: dict[str, _Tally] = defaultdict(_Tally)
+    families: dict[str, _Tally] = {}
+
+    def tally(module: str) -> _Tally:
+        if module not in families:
+            families[module] = tallies[family(module)]
+            families[module].modules[module] = None
+        return families[module]
+
+    for stage in program.stages:
+        summary = stage_cost(stage.body, pricer)
+        for each, cost in summary.costs.items():
+            own = tally(graph.nodes[stage.segment.nodes.start + each.place[0]].module)
+            again = each.fate == "recompute"
+            own.sums["compute_s"] += count * (cost.forward.compute_s + cost.backward.compute_s)
+            own.sums["recompute_s"] += count * cost.forward.compute_s * again
+            for transfer in cost.forward.transfers * (1 + again) + cost.backward.transfers:
+                own.communicate(transfer, count)
+            saved = sum(block.size for block in summary.made[each] if block in summary.needed)
+            own.sums["activation_bytes"] += saved * (each.fate == "keep")
+            own.sums["offloaded_bytes"] += count * saved * (each.fate == "offload")
+        names = program.decisions.factored.parameter_names
+        for bucket in bucket_costs(program, stage, pricer):
+            gathers, reductions = _times(bucket.bucket, count)
+            for member, weight in zip(bucket.bucket.members, bucket.members, strict=True):
+                own = tally(names[stage.inputs[member.slot]].rpartition(".")[0])
+                _add_weight(own, weight, gathers, count)
+                share = weight.shard / max(sum(other.shard for other in bucket.members), 1)
+                for transfers, times in (
+                    (bucket.gather, gathers),
+                    (bucket.scatter, reductions),
+                    (bucket.sum, 1),
+                ):
+                    for transfer in transfers:
+                        own.communicate(transfer, times, share)
+    fields = [name for name in ModuleCost.model_fields if name not in ("repeats", "collectives")]
+    return {
+        name if len(own.modules) > 1 else next(iter(own.modules)): ModuleCost(
+            repeats=len(own.modules),
+            collectives=[f"{kind} x{times}" for kind, times in sorted(own.collectives.items())],
+            **{field: own.sums[field] for field in fields},
+        )
+        for name, own in tallies.items()
+    }
+
+
+def _times(bucket: Bucket, micro_batches: int) -> tuple[int, int]:
+    """How often a step gathers a bucket, and how often it reduces its gradients."""
+    gathers = micro_batches * (1 + bucket.regathered) if bucket.residency == "per_use" else 1
+    return gathers, micro_batches if bucket.reduces_every_time else 1
+
+
+def _add_weight(own: _Tally, weight: WeightCost, gathers: int, micro_batches: int) -> None:
+    own.sums["state_bytes"] += weight.state
+    own.sums["compute_s"] += weight.optimizer_s
+    for seconds, transfers, times in (
+        (weight.fetch_s, weight.fetch_transfers, gathers),
+        (weight.collect_s, weight.collect_transfers, micro_batches),
+    ):
+        own.sums["compute_s"] += times * max(seconds - sum(t.seconds for t in transfers), 0)
+        for transfer in transfers:
+            own.communicate(transfer, times)
+
+
+def _timeline(simulation: Simulation) -> list[Phase]:
+    stages, graph = simulation.program.stages, simulation.program.decisions.factored.graph
+    names = [segment_name(graph, stage.segment) for stage in stages]
+    phases = []
+    for (kind, turn, _), group in groupby(
+        simulation.spans, key=lambda span: (span.kind, span.turn, stages[span.stage].segment.kind)
+    ):
+        spans = list(group)
+        covered = compress_ranges(names[span.stage] for span in spans)
+        phases.append(
+            Phase(
+                name="optimizer"
+                if kind == "optimizer"
+                else " to ".join(dict.fromkeys([covered[0], covered[-1]])),
+                kind=kind,
+                micro_batch=turn,
+                segments=len(spans),
+                time_s=sum(span.time_s for span in spans),
+                compute_s=sum(span.compute_s + span.recompute_s for span in spans),
+                network_s=sum(span.network_s for span in spans),
+                host_link_s=sum(span.host_s for span in spans),
+                first_peak=Memory(**spans[0].memory),
+                last_peak=Memory(**spans[-1].memory),
+            )
+        )
+    return phases

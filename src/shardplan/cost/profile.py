@@ -1,0 +1,56 @@
+"""What an op does when it runs, as functions of its factors' local sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Amount(NamedTuple):
+    """A number times the local sizes of some factors."""
+
+    coefficient: float
+    factors: tuple[int, ...] = ()
+
+    def at(self, sizes: Sequence[int]) -> float:
+        amount = self.coefficient
+        for factor in self.factors:
+            amount *= sizes[factor]
+        return amount
+
+
+@dataclass(frozen=True)
+class Kernel:
+    kind: str
+    dtype: str
+    traffic: tuple[Amount, ...]
+    """The bytes of each tensor that it reads or writes."""
+    flops: Amount = Amount(0)
+    """As torch's `FlopCounterMode` counts them."""
+    executed: float = 1.0
+    """Executed over counted FLOPs: causal attention skips half, and its backward repeats some."""
+    gemm: tuple[Amount, ...] = ()
+
+
+@dataclass(frozen=True)
+class Pass:
+    kernels: tuple[Kernel, ...] = ()
+    allocations: tuple[Amount, ...] = ()
+    """In order; a negative amount is a release."""
+
+
+Storage = Amount | int
+"""The bytes of a new storage, or the position of the tensor whose storage is shared."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    forward: Pass
+    outputs: tuple[Storage, ...]
+    """A position here is among the inputs."""
+    saved_inputs: frozenset[int]
+    saved_outputs: frozenset[int]
+    saved_extra: tuple[Amount, ...]
+    """What else it saves for backward, such as a dropout mask."""
+    backward: Pass
+    gradients: tuple[Storage | None, ...]
+    """Per input. A position here is among the outputs' gradients."""

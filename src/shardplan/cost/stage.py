@@ -1,0 +1,187 @@
+"""Replays one segment's code, instruction by instruction, with every allocation."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from shardplan.cost.pricer import Cost, Pricer, Shared, Transfer, Work
+from shardplan.program.decisions import Fate
+from shardplan.program.lower import Body, Instruction
+
+
+@dataclass(eq=False)
+class Block:
+    """A storage. One that enters the segment has the input's `slot`, and is counted outside."""
+
+    size: int
+    fate: Fate = "keep"
+    slot: int | None = None
+    users: int = 0
+
+
+@dataclass
+class Effort:
+    compute_s: float = 0
+    flops: float = 0
+    link_s: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    transfers: list[Transfer] = field(default_factory=list)
+
+    def add(self, work: Work) -> None:
+        self.compute_s += work.compute_s
+        self.flops += work.flops
+        self.transfers += work.transfers
+        for transfer in work.transfers:
+            self.link_s[transfer.link] += transfer.seconds
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self.live = self.peak = 0
+
+    def use(self, block: Block) -> Block:
+        self.live += block.size * (not block.users)
+        block.users += 1
+        return block
+
+    def release(self, block: Block) -> None:
+        block.users -= 1
+        self.live -= block.size * (not block.users)
+
+    def reach(self, extra: int) -> None:
+        self.peak = max(self.peak, self.live + extra)
+
+
+class StageCost:
+    """Memory figures leave out the segment's inputs and, in backward, its saved outputs."""
+
+    def __init__(self, body: Body, pricer: Pricer) -> None:
+        self._body = body
+        self.costs = {each: pricer.instruction(each) for each in body.instructions}
+        self.forward, self.recompute, self.backward = Effort(), Effort(), Effort()
+        self._blocks = {slot: Block(0, slot=slot) for slot in body.inputs}
+        self.saved: dict[Instruction, list[Block]] = {}
+        self.made: dict[Instruction, list[Block]] = {}
+        self.forward_peak = self._run_forward()
+        self.outputs = [self._blocks[tensor] for tensor in body.outputs]
+        self._replay_inputs = [self._blocks[tensor] for tensor in body.replay_inputs]
+        held = [
+            *(block for blocks in self.saved.values() for block in blocks),
+            *self._replay_inputs,
+        ]
+        self.needed = set(held)
+        self.held_inputs = {block.slot for block in held if block.slot is not None}
+        self.held_outputs = {b for b in self.outputs if b in self.needed and b.fate != "recompute"}
+        own = {block for block in held if block.slot is None and block not in self.held_outputs}
+        self.own = {
+            fate: sum(b.size for b in own if b.fate == fate) for fate in ("keep", "offload")
+        }
+        self.input_gradients: dict[int, int] = {}
+        self._backward_peaks: dict[tuple[int, ...], int] = {}
+        for each in body.replayed:
+            self.recompute.add(self.costs[each].forward)
+        for cost in self.costs.values():
+            self.backward.add(cost.backward)
+
+    def _run_forward(self) -> int:
+        body, ledger = self._body, _Ledger()
+        uses = _uses(body.instructions, [*body.outputs, *body.replay_inputs])
+        for each, cost in self.costs.items():
+            self.forward.add(cost.forward)
+            ledger.reach(cost.forward.peak)
+            self._place(each, cost)
+            for block in self.saved[each]:
+                ledger.use(block)
+            self._step(each, ledger, uses)
+        return ledger.peak
+
+    def _place(self, each: Instruction, cost: Cost) -> None:
+        made = self.made[each] = [Block(cost.saved_extra, each.fate)] * bool(cost.saved_extra)
+        saved = self.saved[each] = list(made)
+        for tensor, output in zip(each.outputs, cost.outputs, strict=True):
+            if isinstance(output, Shared):
+                self._blocks[tensor] = self._blocks[each.inputs[output.position]]
+            else:
+                self._blocks[tensor] = Block(output, each.fate)
+                made.append(self._blocks[tensor])
+        saved += [self._blocks[each.inputs[slot]] for slot in sorted(cost.saved_inputs)]
+        saved += [self._blocks[each.outputs[slot]] for slot in sorted(cost.saved_outputs)]
+
+    def _step(self, each: Instruction, ledger: _Ledger, uses: Counter[int]) -> None:
+        """Hold the results, and let go of each tensor that nothing reads any more."""
+        for tensor in each.outputs:
+            ledger.use(self._blocks[tensor])
+        uses.subtract(each.inputs)
+        for tensor in dict.fromkeys(each.inputs + each.outputs):
+            if not uses[tensor] and tensor >= len(self._body.inputs):
+                ledger.release(self._blocks[tensor])
+
+    def backward_peak(self, gradients: tuple[int, ...]) -> int:
+        """Given the bytes of each output's gradient, and with those and all that it saved."""
+        if gradients not in self._backward_peaks:
+            ledger = _Ledger()
+            for block in {*self._blocks.values(), *self.needed}:
+                block.users = int(block in self.held_outputs)
+            grads = {}
+            for tensor, size in zip(self._body.outputs, gradients, strict=True):
+                if size and tensor not in grads:
+                    grads[tensor] = ledger.use(Block(size))
+            self._run_replay(ledger)
+            for each in reversed(self._body.instructions):
+                self._run_backward(each, ledger, grads)
+            self.input_gradients = {t: grads[t].size for t in self._body.inputs if t in grads}
+            self._backward_peaks[gradients] = ledger.peak
+        return self._backward_peaks[gradients]
+
+    def _run_replay(self, ledger: _Ledger) -> None:
+        saves = Counter(block for blocks in self.saved.values() for block in blocks)
+
+        def restore(blocks: Iterable[Block]) -> None:
+            for block in blocks:
+                for _ in range(saves[block]):
+                    ledger.use(block)
+
+        restore(block for block in saves if block.fate != "recompute")
+        for block in self._replay_inputs:
+            ledger.use(block)
+        ledger.reach(0)
+        uses = _uses(self._body.replayed, self._body.replay_inputs)
+        for each in self._body.replayed:
+            ledger.reach(self.costs[each].forward.peak)
+            restore(self.made[each])
+            self._step(each, ledger, uses)
+        for block in self._replay_inputs:
+            ledger.release(block)
+
+    def _run_backward(self, each: Instruction, ledger: _Ledger, grads: dict[int, Block]) -> None:
+        cost, given = self.costs[each], [grads.pop(tensor, None) for tensor in each.outputs]
+        made: list[tuple[int, Block]] = []
+        if any(given):
+            ledger.reach(cost.backward.peak)
+            for tensor, grad in zip(each.inputs, cost.gradients, strict=True):
+                block = given[grad.position] if isinstance(grad, Shared) else Block(grad or 0)
+                if grad is not None and block:
+                    made.append((tensor, ledger.use(block)))
+        for block in [*filter(None, given), *self.saved[each]]:
+            ledger.release(block)
+        for tensor, block in made:
+            grads[tensor] = _summed(ledger, grads[tensor], block) if tensor in grads else block
+
+
+def _summed(ledger: _Ledger, earlier: Block, later: Block) -> Block:
+    """Autograd adds into the earlier gradient if nothing else uses it, and else into a new one."""
+    size = max(earlier.size, later.size)
+    total = ledger.use(earlier if earlier.users == 1 and earlier.size == size else Block(size))
+    ledger.reach(0)
+    ledger.release(earlier)
+    ledger.release(later)
+    return total
+
+
+def _uses(instructions: Sequence[Instruction], kept: Iterable[int]) -> Counter[int]:
+    return Counter([*(tensor for each in instructions for tensor in each.inputs), *kept])
+
+
+def stage_cost(body: Body, pricer: Pricer) -> StageCost:
+    if body not in pricer.memo:
+        pricer.memo[body] = StageCost(body, pricer)
+    return pricer.memo[body]  # type: ignore[return-value]

@@ -1,0 +1,118 @@
+"""What parameters cost: their state, their traffic and the optimizer's step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardplan.cost.pricer import Pricer, Transfer
+from shardplan.graph.ir import TensorType
+from shardplan.program.decisions import Storage, route
+from shardplan.spmd.layout import Atoms, group_size
+
+
+class Optimizer(NamedTuple):
+    """torch's default implementation, in tensors the size of the parameter."""
+
+    states: int
+    passes: int
+    """Reads and writes of a step."""
+    foreach_temporaries: int
+    """On a GPU, all parameters are updated at once."""
+    loop_temporaries: int
+    """On a CPU they are updated in turn, and the last one's denominator is still alive."""
+
+
+OPTIMIZERS = {
+    "sgd": Optimizer(0, 3, 0, 0),
+    "sgd-momentum": Optimizer(1, 8, 0, 0),
+    "adam": Optimizer(2, 18, 1, 2),
+    "adamw": Optimizer(2, 20, 1, 2),
+    "adamax": Optimizer(2, 19, 1, 2),
+    "adagrad": Optimizer(1, 13, 2, 1),
+    "rmsprop": Optimizer(1, 13, 1, 1),
+}
+
+
+@dataclass(frozen=True)
+class WeightCost:
+    """One parameter under one way of storing it. Sizes are bytes on one device."""
+
+    shard: int
+    gradient: int
+    optimizer_state: int
+    optimizer_s: float
+    sent: int
+    """Its shard in the compute dtype, if it is gathered."""
+    gathered: int
+    """Its share of the bucket's gathered buffer."""
+    copy: int
+    """What its ops read, where that is not the shard itself."""
+    raw_gradient: int
+    """Its gradient as its ops produce it."""
+    unreduced: int
+    """Its share of the bucket's gradient buffer."""
+    fetch_s: float
+    """Copies and blocking collectives, each time that it is gathered."""
+    collect_s: float
+    """The same for each gradient."""
+    fetch_transfers: tuple[Transfer, ...]
+    collect_transfers: tuple[Transfer, ...]
+
+    @property
+    def state(self) -> int:
+        return self.shard + self.gradient + self.optimizer_state
+
+
+def weight_cost(pricer: Pricer, kind: TensorType, atoms: Atoms, storage: Storage) -> WeightCost:
+    key = "weight", kind, id(atoms), storage.layout, storage.stored
+    if key not in pricer.memo:
+        pricer.memo[key] = _weight_cost(pricer, kind, atoms, storage)
+    return pricer.memo[key]  # type: ignore[return-value]
+
+
+def _weight_cost(pricer: Pricer, kind: TensorType, atoms: Atoms, storage: Storage) -> WeightCost:
+    train, mesh, trained = pricer.config.train, pricer.mesh, kind.differentiable
+    item = kind.item_size
+    stored_item = 4 if train.precision == "bf16-mixed" and kind.dtype == "bfloat16" else item
+    way = route(atoms, storage.layout, storage.stored, mesh)
+    elements = math.prod(pricer.local_sizes(kind.shape, storage.stored))
+    widened = base = elements * group_size(mesh, way.axes)
+    fetches, collects = [], []
+    for dim in way.recut:
+        if axes := tuple(axis for axis in storage.stored[dim] if axis not in way.axes):
+            widened *= group_size(mesh, axes)
+            fetches.append(pricer.transfer("all_gather", axes, widened * item))
+            collects += [pricer.transfer("reduce_scatter", axes, widened * item)] * trained
+    used = pricer.local_bytes(kind, atoms, storage.layout)
+    copy = used if way.axes or way.recut or stored_item != item else 0
+    optimizer, shard = OPTIMIZERS[train.optimizer], elements * stored_item
+    recutting = pricer.copy_s(2 * widened * item * bool(way.recut))
+    packing = pricer.copy_s(elements * (stored_item + item) * bool(way.axes))
+    unpacking = pricer.copy_s(copy + (copy if way.axes else shard) * bool(copy))
+    collecting = (recutting + pricer.copy_s(base * (item + stored_item))) * trained
+    return WeightCost(
+        shard=shard,
+        gradient=shard * trained,
+        optimizer_state=shard * optimizer.states * trained,
+        optimizer_s=pricer.copy_s(shard * optimizer.passes * trained),
+        sent=elements * item * bool(way.axes),
+        gathered=base * item * bool(way.axes),
+        copy=copy,
+        raw_gradient=used * trained,
+        unreduced=base * stored_item * trained,
+        fetch_s=packing + unpacking + recutting + sum(each.seconds for each in fetches),
+        collect_s=collecting + sum(each.seconds for each in collects),
+        fetch_transfers=tuple(fetches),
+        collect_transfers=tuple(collects),
+    )
+
+
+def optimizer_temporaries(pricer: Pricer, gradients: Sequence[int]) -> int:
+    """Given each trained parameter's bytes, in the optimizer's order."""
+    optimizer = OPTIMIZERS[pricer.config.train.optimizer]
+    if not pricer.config.cluster.is_cpu:
+        return optimizer.foreach_temporaries * sum(gradients)
+    each = optimizer.loop_temporaries
+    pairs = zip([0, *gradients], gradients, strict=False)
+    return max((before * bool(each) + each * size for before, size in pairs), default=0)

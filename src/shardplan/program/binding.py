@@ -1,0 +1,203 @@
+"""Writes decisions down by name, and reads them back against a graph."""
+
+from collections.abc import Mapping, Sequence
+
+from shardplan.errors import InputError, StalePlanError
+from shardplan.graph.fingerprint import graph_digest, module_digests
+from shardplan.graph.ir import Graph
+from shardplan.plan import Plan
+from shardplan.plan.model import Factor, Parameter, Schedule
+from shardplan.plan.names import Lookup, compress, compress_ranges, expand_ranges, family
+from shardplan.program.decisions import (
+    THE_OP,
+    Decisions,
+    Fate,
+    Place,
+    Storage,
+    followed,
+    source_layouts,
+)
+from shardplan.spmd.factored import Factored
+from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh
+from shardplan.spmd.signature import Signature, Strategy
+
+
+def describe_ops(decisions: Decisions) -> dict[str, dict[str, list[int]]]:
+    factored, graph = decisions.factored, decisions.factored.graph
+    layouts = source_layouts(factored, decisions.data_axes, decisions.parameters)
+    entries: dict[str, dict[str, list[int]] | None] = {}
+    for index, (node, strategy) in enumerate(zip(graph.nodes, decisions.strategies, strict=True)):
+        implied = strategy is followed(factored, index, layouts)
+        listed = strategy.signature.rule.heavy or not implied
+        entries[graph.names[index]] = strategy.labelled() if listed else None
+        for value, layout in zip(node.outputs, strategy.outputs, strict=True):
+            layouts.setdefault(value, layout)
+    return compress(entries)
+
+
+def describe_parameters(decisions: Decisions) -> dict[str, Parameter]:
+    factored, graph = decisions.factored, decisions.factored.graph
+    entries = {}
+    for name, value in graph.parameters.items():
+        atoms, (layout, stored, residency) = factored.atoms[value], decisions.parameters[name]
+        factors = {
+            str(dim): [Factor(size=atoms.sizes[a], axes=list(layout.splits[a])) for a in span]  # type: ignore[arg-type]
+            for dim, span in enumerate(atoms.spans)
+            if not atoms.is_consecutive(dim, layout, decisions.mesh)
+        }
+        entries[name] = Parameter(
+            shape=list(graph.types[value].shape),  # type: ignore[arg-type]
+            dims_mapping=[list(axes) for axes in atoms.dims_mapping(layout)],
+            stored_dims_mapping=[list(axes) for axes in stored],
+            residency=residency,
+            factors=factors or None,
+            trainable=graph.types[value].differentiable,
+            role=_role(decisions, value, layout),
+        )
+    return compress(entries)
+
+
+def _role(decisions: Decisions, value: int, layout: Layout) -> str:
+    if not layout.axes:
+        return "replicated"
+    for index, slot in decisions.factored.graph.consumers.get(value, ()):
+        signature = decisions.factored.signatures[index]
+        pairs = zip(signature.inputs[slot], layout.splits, strict=True)
+        summed = {factor in signature.summed for factor, axes in pairs if axes}
+        if signature.rule.heavy and summed == {True}:
+            return "vocabulary-parallel" if signature.op.kind == "embedding" else "row-parallel"
+        if signature.rule.heavy and summed == {False}:
+            return "column-parallel"
+    return "split"
+
+
+def describe_schedule(decisions: Decisions) -> Schedule:
+    names = decisions.factored.graph.names
+
+    def listed(wanted: Fate) -> list[str]:
+        places = sorted(place for place, fate in decisions.fates.items() if fate == wanted)
+        return compress_ranges(
+            names[i] if slot == THE_OP else f"{names[i]}<{slot}" for i, slot in places
+        )
+
+    return Schedule(recompute=listed("recompute"), offload=listed("offload"))
+
+
+def bind(plan: Plan, factored: Factored, *, strict: bool = True) -> Decisions:
+    """Read a plan's decisions. Unless `strict`, the graph may be a relative of the planned one,
+    such as the model in eval mode: an entry that does not suit it is passed over."""
+    graph, mesh, data_axes = factored.graph, tuple(plan.mesh.shape), tuple(plan.mesh.data_axes)
+    entries, parameters = Lookup(plan.parameters), {}
+    for name, value in graph.parameters.items():
+        entry = entries.get(name)
+        if entry is None:
+            raise StalePlanError(f"The plan has no entry for the parameter {name}. Plan again.")
+        stored = tuple(_real(axes, mesh) for axes in entry.stored_dims_mapping)
+        if any(list(axes) != sorted(axes) for axes in stored):
+            raise InputError(f"parameters[{name}].stored_dims_mapping must list axes in order.")
+        layout = _parameter_layout(entry, factored.atoms[value], mesh, name if strict else None)
+        parameters[name] = Storage(layout, stored, entry.residency)
+    layouts = source_layouts(factored, data_axes, parameters)
+    splits, strategies = Lookup(plan.ops), []
+    for index, (name, node) in enumerate(zip(graph.names, graph.nodes, strict=True)):
+        split = splits.get(name)
+        strategy = None if split is None else _strategy(factored.signatures[index], split, mesh)
+        if strict and split is not None and strategy is None:
+            choices = ", ".join(factored.signatures[index].labels) or "nothing"
+            raise InputError(
+                f"The plan splits {name} as {split}, but that op can split {choices}, with each "
+                "mesh axis used once. Undo the edit, or plan again."
+            )
+        strategies.append(strategy or followed(factored, index, layouts))
+        for value, layout in zip(node.outputs, strategies[-1].outputs, strict=True):
+            layouts.setdefault(value, layout)
+    fates = _fates(plan.schedule, graph, strict)
+    return Decisions(factored, mesh, data_axes, plan.micro_batches, strategies, parameters, fates)
+
+
+def _real(axes: Sequence[int], mesh: Mesh) -> Axes:
+    return tuple(axis for axis in axes if mesh[axis] > 1)
+
+
+def _parameter_layout(entry: Parameter, atoms: Atoms, mesh: Mesh, name: str | None) -> Layout:
+    splits: list[Axes] = []
+    for dim, sizes in enumerate(atoms.dims):
+        factors = (entry.factors or {}).get(str(dim))
+        if factors is None:
+            found = atoms.spread(dim, _real(entry.dims_mapping[dim], mesh), mesh)
+        elif [factor.size for factor in factors] == list(sizes):
+            found = tuple(_real(factor.axes, mesh) for factor in factors)
+        else:
+            found = None
+        if found is None and name:
+            raise InputError(
+                f"The plan cuts dim {dim} of {name} across its factors {list(sizes)}. Undo the "
+                "edit, or pin the layout in the config and plan again."
+            )
+        splits += found or [()] * len(sizes)
+    return Layout(tuple(splits))
+
+
+def _strategy(signature: Signature, split: Mapping[str, list[int]], mesh: Mesh) -> Strategy | None:
+    axes = [axis for over in split.values() for axis in over]
+    if len(set(axes)) < len(axes) or not set(split) <= set(signature.labels):
+        return None
+    return signature.strategy({signature.labels.index(k): _real(v, mesh) for k, v in split.items()})
+
+
+def _fates(schedule: Schedule, graph: Graph, strict: bool) -> dict[Place, Fate]:
+    indices = {name: index for index, name in enumerate(graph.names)}
+    lists: dict[Fate, list[str]] = {"recompute": schedule.recompute, "offload": schedule.offload}
+    fates = {}
+    for fate, entries in lists.items():
+        for entry in expand_ranges(entries):
+            name, _, slot = entry.rpartition("<")
+            name, number = (name, int(slot)) if slot.isdecimal() else (entry, THE_OP)
+            if name in indices:
+                fates[indices[name], number] = fate
+            elif strict:
+                raise InputError(f"schedule.{fate} names {entry}, which the model does not run.")
+    return fates
+
+
+def first_difference(plan: Plan, graph: Graph) -> str | None:
+    """How `graph` differs from the one that `plan` was made for, if it does."""
+    entries = Lookup(plan.parameters)
+    for name, value in graph.parameters.items():
+        entry, kind = entries.get(name), graph.types[value]
+        if difference := parameter_difference(entry, name, kind.shape, kind.differentiable):
+            return difference
+    if graph_digest(graph) == plan.graph.digest:
+        return None
+    planned, digests = Lookup(plan.graph.modules), module_digests(graph)
+    # The model's own ops come last: they change with whatever changed inside it.
+    for module in sorted(digests, key=lambda module: not module):
+        if planned.get(module) is None:
+            return f"module {module!r} is not in the plan"
+        if planned.get(module) != digests[module]:
+            return (
+                f"module {module or '(the model itself)'!r} runs other ops or shapes than planned"
+            )
+    families = set(map(family, digests))
+    for module in plan.graph.modules:
+        if module not in digests and ("*" not in module or family(module) not in families):
+            return f"the plan's module {module!r} does not run"
+    for module, cost in plan.estimate.modules.items():
+        pattern = Lookup({module: True})
+        count = sum(pattern.get(name) is not None for name in digests)
+        if count < cost.repeats:
+            return f"the plan has {cost.repeats} of {module!r} and the model has {count}"
+    return "its modules are the planned ones, but they are repeated or connected differently"
+
+
+def parameter_difference(
+    entry: Parameter | None, name: str, shape: Sequence[object], trainable: bool
+) -> str | None:
+    if entry is None:
+        return f"parameter {name} is not in the plan"
+    if list(shape) != entry.shape:
+        return f"parameter {name} has shape {list(shape)}, and {entry.shape} in the plan"
+    if trainable != entry.trainable:
+        states = ["frozen", "trainable"]
+        return f"parameter {name} is {states[trainable]}, and {states[entry.trainable]} in the plan"
+    return None

@@ -1,0 +1,65 @@
+"""Groups a segment's parameters, so that each group needs one collective each way."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardplan.plan.model import Residency
+from shardplan.program.decisions import Route, Storage, route
+from shardplan.program.lower import Program, Stage
+from shardplan.spmd.layout import Atoms, Axes
+
+
+class Member(NamedTuple):
+    slot: int
+    """Its position among the stage's inputs."""
+    shape: tuple[int, ...]
+    atoms: Atoms
+    storage: Storage
+    route: Route
+
+
+@dataclass(frozen=True)
+class Bucket:
+    axes: Axes
+    replica_axes: Axes
+    residency: Residency
+    regathered: bool
+    """Whether it is freed after forward and gathered again for backward."""
+    dtype: str
+    """What its ops compute in."""
+    trainable: bool
+    members: tuple[Member, ...]
+
+    @property
+    def reduces_every_time(self) -> bool:
+        """Otherwise gradients add up unreduced, until the last micro-batch."""
+        return self.residency != "accumulated" and bool(self.axes)
+
+
+def buckets_of(program: Program, stage: Stage) -> tuple[Bucket, ...]:
+    decisions, factored = program.decisions, program.decisions.factored
+    groups: dict[tuple, list[Member]] = {}
+    for name in stage.parameters:
+        value, storage = factored.graph.parameters[name], decisions.parameters[name]
+        kind, atoms, slot = (
+            factored.graph.types[value],
+            factored.atoms[value],
+            stage.inputs.index(value),
+        )
+        way = route(atoms, storage.layout, storage.stored, decisions.mesh)
+        regathered = (
+            storage.residency == "per_use"
+            and value in stage.finished
+            and slot in stage.body.read_in_backward
+            and slot not in stage.body.shown_by_outputs
+        )
+        key = (
+            way.axes,
+            way.replica_axes,
+            storage.residency,
+            regathered,
+            kind.dtype,
+            kind.differentiable,
+        )
+        groups.setdefault(key, []).append(Member(slot, kind.shape, atoms, storage, way))  # type: ignore[arg-type]
+    return tuple(Bucket(*key, tuple(members)) for key, members in groups.items())

@@ -1,0 +1,109 @@
+"""Everything that a plan decides, in terms of a factored graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Literal, NamedTuple
+
+from shardplan.plan.model import Residency
+from shardplan.spmd.factored import Factored
+from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh, largest_part, real_axes
+from shardplan.spmd.signature import Strategy
+
+Fate = Literal["keep", "recompute", "offload"]
+THE_OP = -1
+Place = tuple[int, int]
+"""A node, and either `THE_OP` for its results or the input whose change of layout is meant."""
+
+
+class Storage(NamedTuple):
+    layout: Layout
+    """What its ops compute with."""
+    stored: tuple[Axes, ...]
+    """The dims mapping that it rests in."""
+    residency: Residency
+
+
+@dataclass(frozen=True)
+class Decisions:
+    factored: Factored
+    mesh: Mesh
+    data_axes: Axes
+    micro_batches: int
+    strategies: Sequence[Strategy]
+    parameters: Mapping[str, Storage]
+    fates: Mapping[Place, Fate] = field(default_factory=dict)
+    """Only those that are not kept."""
+
+
+def source_layouts(
+    factored: Factored, data_axes: Axes, parameters: Mapping[str, Storage]
+) -> dict[int, Layout]:
+    """The layouts of the values that no op makes."""
+    graph = factored.graph
+    whole = [*graph.inputs.values(), *graph.buffers.values(), *graph.constants.values()]
+    layouts = {value: factored.atoms[value].replicated for value in whole}
+    for value in map(graph.inputs.__getitem__, factored.batched):
+        layouts[value] = factored.rows_layout(value, data_axes, first_dim=True)
+    layouts.update({graph.parameters[name]: kept.layout for name, kept in parameters.items()})
+    layouts.update({value: factored.atoms[value].replicated for value in factored.batching.counts})
+    return layouts
+
+
+def followed(factored: Factored, index: int, layouts: Mapping[int, Layout]) -> Strategy:
+    """The strategy of a node that has no decision of its own."""
+    signature, slot = factored.signatures[index], factored.main_input(index)
+    if slot is None:
+        return signature.strategy({})
+    return signature.following(slot, layouts[factored.graph.nodes[index].inputs[slot]])
+
+
+class Route(NamedTuple):
+    """How a parameter gets from its stored layout to the one that its ops compute with."""
+
+    dim: int
+    axes: Axes
+    """Gathered along `dim` in the segment's bucket. Its gradient is reduce-scattered likewise."""
+    recut: tuple[int, ...]
+    """Dims that are then gathered whole and cut anew, because their atoms are split in a way
+    that no DTensor placement describes."""
+    replica_axes: Axes
+    """Where it is stored more than once, and so where its gradient is all-reduced."""
+
+
+@cache
+def route(atoms: Atoms, layout: Layout, stored: tuple[Axes, ...], mesh: Mesh) -> Route:
+    gather_dim, gather_axes, recut = 0, Axes(), []
+    for dim, (have, want) in enumerate(zip(stored, atoms.dims_mapping(layout), strict=True)):
+        plain = atoms.is_consecutive(dim, layout, mesh)
+        if not gather_axes and len(have) > len(want) and have[: len(want)] == want:
+            gather_dim, gather_axes, have = dim, have[len(want) :], want
+        if have != want or not plain:
+            recut.append(dim)
+    held = {axis for axes in stored for axis in axes}
+    replicas = tuple(axis for axis in real_axes(mesh) if axis not in held)
+    return Route(gather_dim, gather_axes, tuple(recut), replicas)
+
+
+def stored_mapping(
+    atoms: Atoms, layout: Layout, extra: Axes, shape: Sequence[int], mesh: Mesh
+) -> tuple[Axes, ...] | None:
+    """The compute layout, further split over `extra` along the dim that wastes least.
+
+    Axes stay in mesh order within a dim, which is all that stock DTensor placements can say.
+    """
+    base = [tuple(sorted(axes)) for axes in atoms.dims_mapping(layout)]
+    if not extra:
+        return tuple(base)
+
+    def padded_share(dim: int) -> float:
+        return largest_part(shape[dim], mesh, base[dim] + extra) / largest_part(
+            shape[dim], mesh, base[dim]
+        )
+
+    dims = [d for d, axes in enumerate(base) if shape[d] > 1 and max(axes, default=-1) < extra[0]]
+    if not dims:
+        return None
+    least = min(map(padded_share, dims))
+    base[next(dim for dim in dims if padded_share(dim) <= 1.01 * least)] += extra
+    return tuple(base)

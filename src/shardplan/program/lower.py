@@ -1,0 +1,239 @@
+"""Lowers decisions to the program that every rank runs: local ops between collectives."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+from shardplan.graph.ir import TensorType
+from shardplan.graph.segments import Segment
+from shardplan.program.decisions import THE_OP, Decisions, Fate, Place, source_layouts
+from shardplan.spmd.factored import Factored
+from shardplan.spmd.layout import Atoms, Layout
+from shardplan.spmd.reshard import Step, reshard_steps
+from shardplan.spmd.signature import Strategy
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Compute:
+    place: Place
+    """With the node counted from the start of its segment."""
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    fate: Fate
+    strategy: Strategy
+    scaled: bool
+    """Whether the result is a sum to scale from this micro-batch's rows up to the step's."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Convert:
+    place: Place
+    inputs: tuple[int]
+    outputs: tuple[int]
+    fate: Fate
+    steps: tuple[Step, ...]
+    atoms: Atoms
+    type: TensorType
+
+
+Instruction = Compute | Convert
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """A segment's code, shared by its repeats. Tensors are numbered from 0."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    instructions: tuple[Instruction, ...]
+
+    @cached_property
+    def replayed(self) -> tuple[Instruction, ...]:
+        return tuple(each for each in self.instructions if each.fate == "recompute")
+
+    @cached_property
+    def replay_inputs(self) -> tuple[int, ...]:
+        made = {tensor for each in self.replayed for tensor in each.outputs}
+        read = dict.fromkeys(tensor for each in self.replayed for tensor in each.inputs)
+        return tuple(tensor for tensor in read if tensor not in made)
+
+    @cached_property
+    def shown_by_outputs(self) -> frozenset[int]:
+        """The tensors whose memory an output may share."""
+        shown = set(self.outputs)
+        for each in reversed(self.instructions):
+            op = None if isinstance(each, Convert) else each.strategy.signature.op
+            if (op is None or op.view or op.is_function) and not shown.isdisjoint(each.outputs):
+                shown.update(each.inputs)
+        return frozenset(shown)
+
+    @cached_property
+    def read_in_backward(self) -> frozenset[int]:
+        """The inputs that backward may read. An embedding's backward never reads its table."""
+        return frozenset(
+            tensor
+            for each in self.instructions
+            for slot, tensor in enumerate(each.inputs)
+            if each.fate == "recompute" or slot or not _is_embedding(each)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    segment: Segment
+    body: Body
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    """The graph values that the body returns. The last stage returns the program's results."""
+    parameters: tuple[str, ...]
+    """Those that this stage is the first to use."""
+    finished: tuple[int, ...]
+    """The inputs that no later stage reads."""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    decisions: Decisions
+    stages: tuple[Stage, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """The part of a stage that no decision changes."""
+
+    segment: Segment
+    nodes: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    parameters: tuple[str, ...]
+    finished: tuple[int, ...]
+    shape: object
+    """Equal for outlines that differ in nothing but the values that they connect to."""
+
+
+_OUTLINES: WeakKeyDictionary[Factored, dict[Hashable, list[Outline]]] = WeakKeyDictionary()
+_BODIES: WeakKeyDictionary[Factored, dict[Hashable, Body]] = WeakKeyDictionary()
+
+
+def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
+    """The results are the loss or, `with_outputs`, what `forward` returns; then buffer updates."""
+    factored, graph = decisions.factored, decisions.factored.graph
+    wanted = graph.outputs if with_outputs else () if graph.loss is None else (graph.loss,)
+    results = [(value, factored.rows_layout(value, decisions.data_axes)) for value in wanted]
+    results += [(value, factored.atoms[value].replicated) for value in graph.updates.values()]
+    layouts = source_layouts(factored, decisions.data_axes, decisions.parameters)
+    fates: dict[int, list[tuple[int, Fate]]] = {}
+    for (index, slot), fate in decisions.fates.items():
+        fates.setdefault(index, []).append((slot, fate))
+    bodies, stages = _BODIES.setdefault(factored, {}), []
+    outlines = outline(factored, wanted)
+    for each in outlines:
+        exports = tuple(results) if each is outlines[-1] else ()
+        key = (
+            each.shape,
+            tuple([layouts[value] for value in each.inputs]),
+            tuple([decisions.strategies[index] for index in each.nodes]),
+            tuple([tuple(sorted(fates[i])) if i in fates else () for i in each.nodes]),
+            exports,
+        )
+        if key not in bodies:
+            bodies[key] = _lower_body(decisions, each, layouts, exports)
+        for value in each.outputs:
+            index = graph.producers[value]
+            position = graph.nodes[index].outputs.index(value)
+            layouts[value] = decisions.strategies[index].outputs[position]
+        outputs = each.outputs + tuple(value for value, _ in exports)
+        stages.append(
+            Stage(each.segment, bodies[key], each.inputs, outputs, each.parameters, each.finished)
+        )
+    return Program(decisions, tuple(stages))
+
+
+def outline(factored: Factored, wanted: Sequence[int]) -> list[Outline]:
+    cached = _OUTLINES.setdefault(factored, {})
+    if tuple(wanted) in cached:
+        return cached[tuple(wanted)]
+    graph, needed = factored.graph, factored.needed_for(wanted)
+    parts = [(s, [i for i in s.nodes if i in needed]) for s in factored.segments]
+    parts = [part for part in parts if part[1]] or parts[-1:]
+    reads = [[value for i in nodes for value in graph.nodes[i].inputs] for _, nodes in parts]
+    reads[-1] += [*wanted, *graph.updates.values()]
+    first_read = {value: k for k in reversed(range(len(parts))) for value in reads[k]}
+    last_read = {value: k for k in range(len(parts)) for value in reads[k]}
+    shapes: dict[Hashable, object] = {}
+    outlines = cached[tuple(wanted)] = []
+    for k, (segment, nodes) in enumerate(parts):
+        made = [value for index in nodes for value in graph.nodes[index].outputs]
+        own = set(made)
+        inputs = tuple(value for value in dict.fromkeys(reads[k]) if value not in own)
+        outputs = tuple(value for value in made if last_read.get(value, k) > k)
+        names = factored.parameter_names
+        shape = (
+            segment.kind,
+            tuple(index - segment.nodes.start for index in nodes),
+            tuple(map(made.index, outputs)),
+            tuple(value in factored.batching.scaled for value in made),
+            tuple(wanted) if k == len(parts) - 1 else None,
+        )
+        outlines.append(
+            Outline(
+                segment,
+                tuple(nodes),
+                inputs,
+                outputs,
+                tuple(names[v] for v in inputs if v in names and first_read[v] == k),
+                tuple(value for value in inputs if last_read[value] == k),
+                shapes.setdefault(shape, object()),
+            )
+        )
+    return outlines
+
+
+def _lower_body(
+    decisions: Decisions,
+    each: Outline,
+    layouts: Mapping[int, Layout],
+    exports: Sequence[tuple[int, Layout]],
+) -> Body:
+    factored, graph = decisions.factored, decisions.factored.graph
+    start = each.segment.nodes.start
+    home = {value: layouts[value] for value in each.inputs}
+    tensors = {(value, home[value]): number for number, value in enumerate(each.inputs)}
+    fate_of: dict[int, Fate] = {}
+    instructions: list[Instruction] = []
+
+    def tensor_in(value: int, layout: Layout, index: int, slot: int) -> int:
+        if (value, layout) not in tensors:
+            source, result = tensors[value, home[value]], len(tensors)
+            tensors[value, layout] = result
+            fate = fate_of[result] = decisions.fates.get((index, slot), "keep")
+            steps = reshard_steps(home[value], layout)
+            atoms, kind = factored.atoms[value], graph.types[value]
+            place = index - start, slot
+            instructions.append(Convert(place, (source,), (result,), fate, steps, atoms, kind))
+        return tensors[value, layout]
+
+    for index in each.nodes:
+        node, strategy = graph.nodes[index], decisions.strategies[index]
+        needs = enumerate(zip(node.inputs, strategy.inputs, strict=True))
+        inputs = tuple(tensor_in(value, layout, index, slot) for slot, (value, layout) in needs)
+        home.update(zip(node.outputs, strategy.outputs, strict=True))
+        outputs = tuple(tensors.setdefault((v, home[v]), len(tensors)) for v in node.outputs)
+        fate = decisions.fates.get((index, THE_OP), "keep")
+        fate = fate_of.get(inputs[0], "keep") if node.op.view else fate
+        fate_of.update(dict.fromkeys(outputs, fate))
+        scaled = node.outputs[0] in factored.batching.scaled
+        instructions.append(
+            Compute((index - start, THE_OP), inputs, outputs, fate, strategy, scaled)
+        )
+    last = each.segment.nodes.stop - 1
+    returned = [tensors[value, home[value]] for value in each.outputs]
+    returned += [tensor_in(value, layout, last, THE_OP - 1) for value, layout in exports]
+    return Body(tuple(range(len(each.inputs))), tuple(returned), tuple(instructions))
+
+
+def _is_embedding(instruction: Instruction) -> bool:
+    return (
+        isinstance(instruction, Compute) and instruction.strategy.signature.op.kind == "embedding"
+    )

@@ -1,0 +1,206 @@
+"""Checks a batch against the plan, and has all ranks agree on it before any collective.
+
+A fault that one rank finds is raised on every rank, so that none is left waiting.
+"""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardplan.errors import InputError
+from shardplan.graph.sizes import BATCH
+from shardplan.runtime.ranks import Ranks, all_gather_single
+from shardplan.spmd.layout import Axes
+from shardplan.trace.inputs import Inputs, Placeholder
+from shardplan.trace.trees import map_tree, tree_leaves
+
+_MOST_LENGTHS = 11
+_PADDING = {"labels": -100, "attention_mask": 0, "decoder_attention_mask": 0, "position_ids": 0}
+_PADDING |= {"input_ids": 0, "decoder_input_ids": 0, "token_type_ids": 0}
+
+
+@dataclass(frozen=True)
+class Batch:
+    arguments: dict[str, Any]
+    """`forward`'s keyword arguments, with a `Placeholder` for each tensor."""
+    tensors: dict[str, Tensor]
+    lengths: dict[str, int]
+    """The value of each symbol but the batch size, after padding to the longest rank's."""
+    own_lengths: dict[str, int]
+    shares: list[int]
+    """How many rows each data rank has."""
+    seed: int
+
+
+@dataclass(frozen=True)
+class BatchRules:
+    planned: Inputs
+    data_axes: Axes
+    ranks: Ranks
+    pad_token: int
+
+    def agree(self, given: Mapping[str, Any], most_rows: int, mode: object) -> Batch:
+        """`mode` is whatever else must be the same on all ranks."""
+        problem, lengths, arguments, tensors = None, dict[str, int](), {}, {}
+        try:
+            given = self._without_idle_masks(given)
+            tensors = tree_leaves(given, Tensor)
+            arguments = self._describe(given, lengths, most_rows)
+        except InputError as error:
+            problem = str(error)
+        rows = lengths.pop(BATCH, 0)
+        names = sorted(lengths)[:_MOST_LENGTHS]
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        shared = self.ranks.world_size > 1 and len(self.data_axes) < sum(
+            n > 1 for n in self.ranks.mesh
+        )
+        checksum = _checksum(tensors) if shared and not problem else 0
+        form = zlib.crc32(repr((arguments, mode)).encode())
+        header = [bool(problem), form, seed, rows, checksum, *(lengths[name] for name in names)]
+        table = self._exchange(header + [0] * (5 + _MOST_LENGTHS - len(header)))
+        if table[:, 0].any() or (table[:, 1] != form).any():
+            raise InputError(self._first_problem(problem, f"{sorted(arguments)} in mode {mode}"))
+        shares = self._by_data_rank(table[:, 3:])[:, 0].tolist()
+        if not any(shares):
+            raise InputError("The batch is empty on every rank.")
+        longest = dict(zip(names, table[:, 5:].amax(0).tolist(), strict=False))
+        shortest = dict(zip(names, table[:, 5:].amin(0).tolist(), strict=False))
+        placeholders = tree_leaves(arguments, Placeholder)
+        for name in names:
+            if shortest[name] < longest[name]:
+                self._pad(tensors, placeholders, name, longest[name])
+        return Batch(arguments, tensors, longest, lengths, shares, int(table[0, 2]))
+
+    def _without_idle_masks(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Drop a mask that masks nothing. Refuse one that the plan was not traced with."""
+        planned = self.planned.arguments
+        kept = {k: v for k, v in given.items() if v is not None or k in planned}
+        mask, positions = kept.get("attention_mask"), kept.get("position_ids")
+        if isinstance(mask, Tensor) and "attention_mask" not in planned:
+            if not kept.pop("attention_mask").all():
+                raise InputError(
+                    "The batch has padding, but the plan was made for batches without. Set "
+                    'batch.masking = "padded" and plan again.'
+                )
+        if isinstance(positions, Tensor) and "position_ids" not in planned:
+            if (positions.diff(dim=-1) != 1).any() and (mask is None or mask.all()):
+                raise InputError(
+                    "The batch packs several sequences into a row, but the plan was made for one "
+                    'a row. Set batch.masking = "packed" and plan again.'
+                )
+        constants = {k: v for k, v in planned.items() if not tree_leaves(v, Placeholder)}
+        ordered = [*(k for k in planned if k in kept or k in constants), *sorted(kept)]
+        return {key: {**constants, **kept}[key] for key in ordered}
+
+    def _describe(self, given: dict[str, Any], sizes: dict[str, int], most_rows: int) -> Any:
+        planned = self.planned.tensors
+        tensors = tree_leaves(given, Tensor)
+        described = {
+            path: self._as_planned(path, tensor, planned[path], sizes)
+            for path, tensor in tensors.items()
+            if path in planned
+        }
+        if BATCH not in sizes:
+            raise InputError(f"The batch has none of the planned inputs {list(planned)}.")
+        if sizes[BATCH] > most_rows:
+            raise InputError(
+                f"This rank was given {sizes[BATCH]} rows, and the plan allows {most_rows} here. "
+                "forward_backward takes a data rank's share of a step, and calling the model "
+                "takes its share of one micro-batch; see model.data_shard."
+            )
+        symbols = {size: name for name, size in sizes.items() if name != BATCH}
+        for path, tensor in tensors.items():
+            shape = [symbols.get(size, size) for size in tensor.shape]
+            shape[:1] = [BATCH] if tensor.shape[:1] == (sizes[BATCH],) else shape[:1]
+            described.setdefault(path, Placeholder(tensor.dtype, tuple(shape)))
+        return map_tree(given, Tensor, lambda path, _: described[path])
+
+    def _as_planned(
+        self, path: str, tensor: Tensor, planned: Placeholder, sizes: dict[str, int]
+    ) -> Placeholder:
+        shape = list(planned.shape)
+        fits = tensor.dim() == len(shape)
+        for dim, (size, name) in enumerate(zip(tensor.shape, planned.shape, strict=False)):
+            if isinstance(name, int):
+                fits &= size == name
+            elif name == BATCH:
+                fits &= sizes.setdefault(name, size) == size
+            else:
+                fits &= 0 < size <= self.planned.sizes[name]
+                if sizes.setdefault(name, size) != size:
+                    shape[dim] = own = f"{name}_{len(sizes)}"
+                    sizes[own] = size
+        if not fits:
+            limits = ", ".join(
+                f"{k} up to {n}" for k, n in self.planned.sizes.items() if k != BATCH
+            )
+            raise InputError(
+                f"Input {path!r} has shape {list(tensor.shape)}, and the plan is for {planned}"
+                f"{f' with {limits}' if limits else ''} and equally many rows in every input. "
+                "Change the batch, or the config's [batch] and plan again."
+            )
+        return Placeholder(tensor.dtype, tuple(shape))
+
+    def _exchange(self, header: list[int]) -> Tensor:
+        own = torch.tensor(header, device="cpu")
+        if self.ranks.world_size == 1:
+            return own[None]
+        table = own.repeat(self.ranks.world_size)
+        all_gather_single(table, own, group=self.ranks.host_group)
+        return table.view(-1, len(header))
+
+    def _first_problem(self, problem: str | None, call: str) -> str:
+        reports: list[Any] = [None] * self.ranks.world_size
+        dist.all_gather_object(reports, (problem, call), group=self.ranks.host_group)
+        for rank, (found, _) in enumerate(reports):
+            if found:
+                return f"Rank {rank}: {found}" if len(reports) > 1 else found
+        rank = next((r for r, report in enumerate(reports) if report != reports[0]), None)
+        example = (
+            f": rank 0 has {reports[0][1]}, rank {rank} has {reports[rank][1]}" if rank else ""
+        )
+        return f"The ranks' calls differ in their inputs' names, dtypes or modes{example}. Call the model alike on all ranks."
+
+    def _by_data_rank(self, table: Tensor) -> Tensor:
+        mesh, axes = self.ranks.mesh, self.data_axes
+        grid = table.view(*mesh, -1).movedim(axes, tuple(range(len(axes))))
+        grid = grid.reshape(torch.Size(mesh[axis] for axis in axes).numel(), -1, table.shape[1])
+        if (grid != grid[:, :1]).any():
+            raise InputError(
+                "Ranks that share a data shard were given different batches. Build the sampler "
+                "from model.data_shard.rank and .num_replicas, not from the global rank, and "
+                "seed any random augmentation by model.data_shard.rank."
+            )
+        return grid[:, 0]
+
+    def _pad(
+        self, tensors: dict[str, Tensor], shapes: Mapping[str, Placeholder], name: str, length: int
+    ) -> None:
+        """Pad to the longest rank's length, where that provably changes no result."""
+        paths = [path for path, tensor in shapes.items() if name in tensor.shape]
+        masked = "attention_mask" in shapes or "position_ids" in paths
+        if not masked or not all(p in _PADDING and shapes[p].shape == (BATCH, name) for p in paths):
+            raise InputError(
+                f"The data ranks' batches differ in length ({name} up to {length}). Pad them to "
+                'one length, or pass an attention_mask and plan with batch.masking = "padded".'
+            )
+        for path in paths:
+            value = self.pad_token if path.endswith("input_ids") else _PADDING[path]
+            missing = length - tensors[path].shape[1]
+            tensors[path] = torch.nn.functional.pad(tensors[path], (0, missing), value=value)
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    """Of a few thousand elements from each tensor, which is enough to tell two batches apart."""
+    total = 0
+    for tensor in tensors.values():
+        sample = tensor.detach().flatten()[:: 1 + tensor.numel() // 4096].cpu().clone()
+        total = (
+            zlib.crc32(sample.view(torch.uint8).numpy().tobytes(), total) if len(sample) else total
+        )
+    return total

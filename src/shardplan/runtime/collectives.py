@@ -1,0 +1,227 @@
+"""Changes of layout as differentiable functions. Each one's backward is its transpose.
+
+So the gradient of a replicated value is partial, and that of a partial value is replicated.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardplan.graph.sizes import Sizes, evaluate
+from shardplan.program.lower import Convert
+from shardplan.runtime.ranks import Ranks
+from shardplan.spmd.layout import Atoms, Axes, Layout, group_size
+from shardplan.spmd.position import Position
+from shardplan.spmd.reshard import Step
+
+Change = Callable[[Tensor], Tensor]
+
+
+class Cut(NamedTuple):
+    """How the ranks of a group share out one dim."""
+
+    dim: int
+    lengths: tuple[int, ...]
+    own: int
+
+    @staticmethod
+    def of(position: Position, dim: int, size: int, splits: Axes, axes: Axes) -> "Cut":
+        """`size` is split over `splits`, and `axes` are the last of those."""
+        lengths = tuple(peer.bounds(size, splits)[1] for peer in position.peers(axes))
+        return Cut(dim, lengths, position.index(axes))
+
+    @property
+    def is_even(self) -> bool:
+        return len(set(self.lengths)) == 1
+
+    def part(self, whole: Tensor) -> Tensor:
+        return whole.narrow(self.dim, sum(self.lengths[: self.own]), self.lengths[self.own])
+
+    def widened(self, part: Tensor) -> Tensor:
+        """`part` in its place among zeros."""
+        whole = part.new_zeros(_resized(part, self.dim, sum(self.lengths)))
+        self.part(whole).copy_(part)
+        return whole
+
+    def padded(self, part: Tensor, dim: int | None = None) -> Tensor:
+        dim = self.dim if dim is None else dim
+        missing = max(self.lengths) - part.shape[dim]
+        return (
+            torch.cat([part, part.new_zeros(_resized(part, dim, missing))], dim)
+            if missing
+            else part
+        )
+
+    def trimmed(self, padded: Tensor) -> Tensor:
+        return padded.narrow(self.dim, 0, self.lengths[self.own])
+
+    def stacked(self, whole: Tensor) -> Tensor:
+        """Every rank's part, padded to one length, along a new first dim."""
+        if self.is_even:
+            return whole.unflatten(self.dim, (len(self.lengths), self.lengths[0])).movedim(
+                self.dim, 0
+            )
+        shape = _resized(whole, self.dim, max(self.lengths))
+        stacked = whole.new_zeros((len(self.lengths), *shape))
+        for target, part in zip(
+            self.parts(stacked), whole.split(self.lengths, self.dim), strict=True
+        ):
+            target.copy_(part)
+        return stacked
+
+    def parts(self, stacked: Tensor) -> list[Tensor]:
+        return [row.narrow(self.dim, 0, n) for row, n in zip(stacked, self.lengths, strict=True)]
+
+    def joined(self, stacked: Tensor) -> Tensor:
+        if self.is_even:
+            return stacked.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
+        return torch.cat(self.parts(stacked), self.dim)
+
+
+def _resized(tensor: Tensor, dim: int, length: int) -> tuple[int, ...]:
+    return (*tensor.shape[:dim], length, *tensor.shape[dim + 1 :])
+
+
+def gather(ranks: Ranks, axes: Axes, cut: Cut, part: Tensor) -> Tensor:
+    stacked = ranks.all_gather(cut.padded(part), axes)()
+    return cut.joined(stacked)
+
+
+def reduce_scatter(ranks: Ranks, axes: Axes, cut: Cut, whole: Tensor) -> Tensor:
+    return cut.trimmed(ranks.reduce_scatter(cut.stacked(whole), axes)()).contiguous()
+
+
+def all_reduce(ranks: Ranks, axes: Axes, addend: Tensor) -> Tensor:
+    return ranks.all_reduce(addend.clone(memory_format=torch.contiguous_format), axes)()
+
+
+def exchange(ranks: Ranks, axes: Axes, joined: Cut, cut: Cut, part: Tensor) -> Tensor:
+    received = ranks.all_to_all(cut.stacked(joined.padded(part)), axes)()
+    return joined.joined(received.narrow(cut.dim + 1, 0, cut.lengths[cut.own]))
+
+
+def _own_copy(cut: Cut, whole: Tensor) -> Tensor:
+    # A view would keep the whole tensor alive.
+    return cut.part(whole).clone(memory_format=torch.contiguous_format)
+
+
+def _masked(keep: bool, tensor: Tensor) -> Tensor:
+    return tensor.clone() if keep else torch.zeros_like(tensor)
+
+
+class Linear(torch.autograd.Function):
+    """A linear map, given with its transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, change: Change, transpose: Change) -> Tensor:
+        ctx.transpose = transpose
+        return change(tensor)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transpose(grad), None, None
+
+
+def whole_gradient(ranks: Ranks, axes: Axes, tensor: Tensor) -> Tensor:
+    """Complete a replicated value's gradient, for a backward that may not be linear in it."""
+    return Linear.apply(tensor, Tensor.detach, partial(all_reduce, ranks, axes))
+
+
+def shared_gradient(ranks: Ranks, axes: Axes, tensor: Tensor) -> Tensor:
+    """Share out a gradient that every rank along `axes` has whole, so that it is partial."""
+    count = group_size(ranks.mesh, axes)
+    return Linear.apply(tensor, Tensor.detach, lambda grad: grad / count if count > 1 else grad)
+
+
+class AtomView:
+    """Sees a local tensor as one dim per atom, in the order in which it lies in memory."""
+
+    def __init__(
+        self, atoms: Atoms, order: Sequence[int] | None, sizes: Sizes, position: Position
+    ) -> None:
+        self._atoms, self._position = atoms, position
+        self._order = order
+        self._sizes = [evaluate(size, sizes) for size in atoms.sizes]
+        self._dims = order or range(len(atoms.dims))
+        self._sequence = [atom for dim in self._dims for atom in atoms.spans[dim]]
+
+    def cut(self, atom: int, layout: Layout, axes: Axes) -> Cut:
+        dim = self._sequence.index(atom)
+        return Cut.of(self._position, dim, self._sizes[atom], layout.splits[atom], axes)
+
+    def opener(self, layout: Layout) -> Change:
+        shape, order = [self._length(atom, layout) for atom in self._sequence], self._order
+        return lambda tensor: (tensor.permute(order) if order else tensor).reshape(shape)
+
+    def closer(self, layout: Layout) -> Change:
+        shape = [
+            torch.Size([self._length(atom, layout) for atom in self._atoms.spans[dim]]).numel()
+            for dim in self._dims
+        ]
+        back = self._order and [self._order.index(dim) for dim in range(len(shape))]
+        return lambda tensor: tensor.reshape(shape).permute(back) if back else tensor.reshape(shape)
+
+    def _length(self, atom: int, layout: Layout) -> int:
+        return self._position.bounds(self._sizes[atom], layout.splits[atom])[1]
+
+
+def converter(convert: Convert, ranks: Ranks, sizes: Sizes) -> Change:
+    view = AtomView(convert.atoms, convert.type.order, sizes, ranks.position)
+    changes = [
+        view.opener(convert.steps[0].before),
+        *(_step(step, view, ranks, convert.type.differentiable) for step in convert.steps),
+        view.closer(convert.steps[-1].after),
+    ]
+
+    def run(tensor: Tensor) -> Tensor:
+        for change in changes:
+            tensor = change(tensor)
+        return tensor
+
+    return run
+
+
+def _step(step: Step, view: AtomView, ranks: Ranks, differentiable: bool) -> Change:
+    axes = step.axes
+    joined: Any = None if step.joined is None else view.cut(step.joined, step.before, axes)
+    cut: Any = None if step.cut is None else view.cut(step.cut, step.after, axes)
+    pair: tuple[Change, Change]
+    match step.kind:
+        case "slice" if not differentiable:
+            return cut.part
+        case "slice":
+            pair = partial(_own_copy, cut), cut.widened
+        case "mask":
+            pair = (partial(_masked, ranks.position.index(axes) == 0),) * 2
+        case "all_gather":
+            pair = (
+                partial(gather, ranks, axes, joined),
+                partial(reduce_scatter, ranks, axes, joined),
+            )
+        case "reduce_scatter":
+            pair = partial(reduce_scatter, ranks, axes, cut), partial(gather, ranks, axes, cut)
+        case "all_to_all":
+            pair = (
+                partial(exchange, ranks, axes, joined, cut),
+                partial(exchange, ranks, axes, cut, joined),
+            )
+        case "all_reduce" if step.before.reduction == "sum":
+            pair = (partial(all_reduce, ranks, axes),) * 2
+        case "all_reduce":
+            return partial(_combined, ranks, axes, step.before.reduction)
+    return lambda tensor: Linear.apply(tensor, *pair)
+
+
+def _combined(ranks: Ranks, axes: Axes, reduction: str, tensor: Tensor) -> Tensor:
+    """Complete a maximum, a minimum or a log-sum-exp. These are small, so each rank gets all."""
+    stacked = Linear.apply(
+        tensor,
+        lambda part: ranks.all_gather(part, axes)(),
+        lambda grad: ranks.reduce_scatter(grad, axes)(),
+    )
+    combine: Any = {"max": torch.amax, "min": torch.amin, "logsumexp": torch.logsumexp}[reduction]
+    return combine(stacked, 0)

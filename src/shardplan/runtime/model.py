@@ -1,0 +1,86 @@
+"""What `apply` adds to a model."""
+
+import inspect
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardplan.errors import InputError
+from shardplan.graph.segments import segment_name
+from shardplan.runtime.engine import Engine
+
+
+@dataclass(frozen=True)
+class DataShard:
+    """Which rows of each batch this rank reads. Ranks that share a `rank` read the same rows."""
+
+    rank: int
+    num_replicas: int
+    batch_size: int
+    """This rank's rows of one step."""
+    micro_batch_size: int
+
+
+class ShardedModel(nn.Module):
+    """Mixed into the model's own class, so that its attributes and `isinstance` still work."""
+
+    _shardplan: Engine
+
+    @property
+    def data_shard(self) -> DataShard:
+        engine = self._shardplan
+        rank = engine.ranks.position.index(engine.data_axes)
+        return DataShard(rank, engine.replicas, engine.step_rows, engine.micro_rows)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The trace already holds whatever the model's own hooks do.
+        run = super().__call__ if self._shardplan.is_tracing else self.forward
+        return run(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._shardplan.is_tracing:
+            return super().forward(*args, **kwargs)
+        return self._shardplan.call(self._by_keyword(args, kwargs))
+
+    def forward_backward(self, *args: Any, **batch: Any) -> Tensor:
+        """Add the gradients of one step's loss to `.grad`, and return that loss.
+
+        Takes this rank's rows of the step, and runs them as the plan's micro-batches.
+        """
+        return self._shardplan.forward_backward(self._by_keyword(args, batch))
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip by the norm over all ranks' gradients, and return that norm as a plain tensor."""
+        norm = nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type)
+        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+    def program_source(self) -> str:
+        """The code that this rank runs for a training step, once per distinct segment."""
+        engine = self._shardplan
+        executable = engine.executable(engine.planned, with_outputs=False)
+        names: dict[Any, list[str]] = {}
+        for stage in executable.program.stages:
+            name = segment_name(engine.planned.trace.graph, stage.segment)
+            names.setdefault(stage.body, []).append(name)
+        parts = (f"# {users!a}\n{executable.code[body].source}" for body, users in names.items())
+        return "\n\n".join(parts)
+
+    def _by_keyword(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if not args:
+            return kwargs
+        declared = inspect.signature(super().forward).parameters.values()
+        names = [p.name for p in declared if p.kind is p.POSITIONAL_OR_KEYWORD]
+        if len(args) > len(names):
+            raise InputError("Pass the model's inputs by keyword, as in model(input_ids=ids).")
+        return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+@cache
+def sharded_class(original: type[nn.Module]) -> type[ShardedModel]:
+    namespace = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    return type(original.__name__, (ShardedModel, original), namespace)

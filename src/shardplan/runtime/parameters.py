@@ -1,0 +1,223 @@
+"""Gathers a bucket of parameters for use, and reduces their gradients to where they rest."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardplan.program.buckets import Bucket, Member
+from shardplan.runtime.collectives import AtomView, Change, Cut, gather, reduce_scatter
+from shardplan.runtime.ranks import Pending, Ranks
+from shardplan.spmd.layout import Layout
+
+
+class Packing:
+    """Where each member of a bucket lies in its flat buffers."""
+
+    def __init__(self, bucket: Bucket, ranks: Ranks) -> None:
+        self.bucket = bucket
+        self.cuts: list[Cut] = []
+        self.shapes: list[list[int]] = []
+        self.recuts = [_recut(member, ranks) for member in bucket.members]
+        for member in bucket.members:
+            stored, dim = member.storage.stored, member.route.dim
+            shape = [
+                ranks.position.bounds(*pair)[1] for pair in zip(member.shape, stored, strict=True)
+            ]
+            if bucket.axes:
+                self.cuts.append(
+                    Cut.of(ranks.position, dim, member.shape[dim], stored[dim], bucket.axes)
+                )
+                shape[dim] = max(self.cuts[-1].lengths)
+            self.shapes.append(shape)
+        self.lengths = [math.prod(shape) for shape in self.shapes]
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """Each member's padded shard, behind any leading dim of `flat`."""
+        parts = zip(flat.split(self.lengths, -1), self.shapes, strict=True)
+        return [
+            part.view(*flat.shape[:-1], *shape) if flat.dim() + len(shape) > 1 else part.view(())
+            for part, shape in parts
+        ]
+
+    def shards(self, flat: Tensor) -> list[Tensor]:
+        views = self.views(flat)
+        return (
+            [cut.trimmed(v) for cut, v in zip(self.cuts, views, strict=True)]
+            if self.cuts
+            else views
+        )
+
+
+def _recut(member: Member, ranks: Ranks) -> list[tuple[Change, Change]]:
+    """The changes, each with its transpose, that follow the bucket's gather."""
+    way, (layout, stored, _), atoms = member.route, member.storage, member.atoms
+    changes: list[tuple[Change, Change]] = []
+    for dim in way.recut:
+        if axes := tuple(axis for axis in stored[dim] if axis not in way.axes):
+            cut = Cut.of(ranks.position, dim, member.shape[dim], axes, axes)
+            changes.append(
+                (partial(gather, ranks, axes, cut), partial(reduce_scatter, ranks, axes, cut))
+            )
+    inner = [atom for dim in way.recut for atom in atoms.spans[dim]]
+    whole = Layout(tuple(() if a in inner else axes for a, axes in enumerate(layout.splits)))
+    if whole != layout:
+        view = AtomView(atoms, None, {}, ranks.position)
+        changes.append((view.opener(whole), view.closer(whole)))
+        for atom in inner:
+            for count in range(1, len(axes := layout.splits[atom]) + 1):
+                so_far = Layout(tuple(axes[:count] for _ in layout.splits))
+                cut = view.cut(atom, so_far, axes[count - 1 : count])
+                changes.append((cut.part, cut.widened))
+        changes.append((view.closer(layout), view.opener(layout)))
+    return changes
+
+
+class Weights:
+    """A bucket's parameters in the layout and dtype that they are computed with."""
+
+    def __init__(self, packing: Packing, parameters: Sequence[DTensor], ranks: Ranks) -> None:
+        self._packing, self._parameters, self._ranks = packing, parameters, ranks
+        self._dtype = getattr(torch, packing.bucket.dtype)
+        self._pending: Pending | None = None
+        self._tensors: list[Tensor] = []
+        self._copies: list[int] = []
+        self._ready = False
+
+    @torch.no_grad()
+    def start(self) -> None:
+        packing = self._packing
+        if self._ready or self._pending or not packing.bucket.axes:
+            return
+        flat = torch.empty(sum(packing.lengths), dtype=self._dtype, device=self._ranks.device)
+        for target, parameter in zip(packing.shards(flat), self._parameters, strict=True):
+            target.copy_(parameter.to_local())
+        self._pending = self._ranks.all_gather(flat, packing.bucket.axes)
+
+    @torch.no_grad()
+    def get(self) -> list[Tensor]:
+        if self._ready:
+            return self._tensors
+        self.start()
+        if self._pending:
+            sources, self._pending = self._packing.views(self._pending()), None
+        else:
+            sources = [parameter.to_local().detach() for parameter in self._parameters]
+        for index, source in enumerate(sources):
+            self._unpack(index, source)
+        self._ready = True
+        return self._tensors
+
+    def _unpack(self, index: int, source: Tensor) -> None:
+        cuts, recuts = self._packing.cuts, self._packing.recuts[index]
+        if not cuts and not recuts and source.dtype == self._dtype:
+            self._tensors[index : index + 1] = [source]
+            return
+        if recuts:
+            source = cuts[index].joined(source) if cuts else source.to(self._dtype)
+            for change, _ in recuts:
+                source = change(source)
+        if cuts and not recuts:
+            cut = cuts[index]
+            shape = [*source.shape[1:]]
+            shape[cut.dim] = sum(cut.lengths)
+            for target, part in _matching(cut, self._target(index, shape), source):
+                target.copy_(part)
+        else:
+            self._target(index, source.shape).copy_(source)
+
+    def _target(self, index: int, shape: Sequence[int]) -> Tensor:
+        if index == len(self._tensors):
+            self._tensors.append(torch.empty(shape, dtype=self._dtype, device=self._ranks.device))
+            self._copies.append(index)
+            return self._tensors[index]
+        # Autograd still holds views of this storage. `data` writes to it unseen.
+        tensor = self._tensors[index]
+        tensor.untyped_storage().resize_(tensor.nbytes)
+        return tensor.data
+
+    def free(self) -> None:
+        """Give the memory back, though autograd holds views of it, until the next `get`."""
+        for index in self._copies:
+            self._tensors[index].untyped_storage().resize_(0)
+        self._ready = False
+
+
+def _matching(cut: Cut, whole: Tensor, stacked: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Views of the same elements in a tensor and in the stack of its padded parts."""
+    if cut.is_even:
+        return [(cut.stacked(whole), stacked)]
+    return list(zip(whole.split(cut.lengths, cut.dim), cut.parts(stacked), strict=True))
+
+
+class Gradients:
+    """A bucket's gradients over one step."""
+
+    def __init__(self, packing: Packing, parameters: Sequence[DTensor], ranks: Ranks) -> None:
+        self._packing, self._parameters, self._ranks = packing, parameters, ranks
+        self._unreduced: Tensor | None = None
+        self._total: Tensor | None = None
+        self._scattering: Pending | None = None
+        self._summing: Pending | None = None
+        self._seen: set[int] = set()
+
+    def add(self, grads: Sequence[Tensor | None], last: bool) -> None:
+        packing, bucket = self._packing, self._packing.bucket
+        fresh = self._unreduced is None
+        if self._unreduced is None:
+            ranks = [len(packing.cuts[0].lengths)] if bucket.axes else []
+            filled = all(cut.is_even for cut in packing.cuts) and all(g is not None for g in grads)
+            self._unreduced = (torch.empty if filled else torch.zeros)(
+                (*ranks, sum(packing.lengths)),
+                dtype=self._parameters[0].dtype,
+                device=self._ranks.device,
+            )
+        for index, view in enumerate(packing.views(self._unreduced)):
+            if (grad := grads[index]) is None:
+                continue
+            self._seen.add(index)
+            for _, transpose in reversed(packing.recuts[index]):
+                grad = transpose(grad)
+            pairs = _matching(packing.cuts[index], grad, view) if bucket.axes else [(grad, view)]
+            for part, target in pairs:
+                target.copy_(part) if fresh else target.add_(part)
+        if bucket.axes and (last or bucket.reduces_every_time):
+            self._scattering = self._ranks.reduce_scatter(self._unreduced, bucket.axes)
+            self._unreduced = None
+        elif last:
+            self._total, self._unreduced = self._unreduced, None
+            self._sum_replicas()
+
+    def settle(self, last: bool) -> None:
+        """Wait for the reduce-scatter, and free its input."""
+        if self._scattering:
+            shard, self._scattering = self._scattering(), None
+            self._total = shard if self._total is None else self._total.add_(shard)
+            if last:
+                self._sum_replicas()
+
+    def _sum_replicas(self) -> None:
+        if self._total is not None and (axes := self._packing.bucket.replica_axes):
+            self._summing = self._ranks.all_reduce(self._total, axes)
+
+    def deliver(self) -> None:
+        """Add the step's gradients to each parameter's `grad`."""
+        if self._summing:
+            self._summing()
+        shards = [] if self._total is None else self._packing.shards(self._total)
+        for index in sorted(self._seen):
+            parameter, shard = self._parameters[index], shards[index].contiguous()
+            if parameter.grad is None:
+                parameter.grad = DTensor.from_local(
+                    shard,
+                    parameter.device_mesh,
+                    parameter.placements,
+                    shape=parameter.shape,
+                    stride=parameter.stride(),
+                )
+            else:
+                parameter.grad.to_local().add_(shard)  # type: ignore[attr-defined]
+        self._total, self._summing, self._seen = None, None, set()

@@ -1,0 +1,327 @@
+"""One CP-SAT model that chooses layouts, parameter storage, recomputation and offload together.
+
+Variables:
+- a Boolean per group and option, and per use across groups a Boolean per pair of layouts, tied to
+  both ends by equalities (`_choose_layouts`, `_convert`);
+- a Boolean per parameter and way of storing it (`_store`);
+- per tensor, counts of the blocks in which it is kept, recomputed and offloaded (`fates.py`).
+
+Constraints: memory at each moment that can be the peak (`_peak`), and host memory.
+Objective: the step's time, in which a stage lasts as long as its busiest resource (`_time`).
+
+The model only approximates the simulator, which has the last word on time and memory.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from ortools.sat.python import cp_model
+
+from shardplan.cost.pricer import Cost, Work
+from shardplan.cost.weights import OPTIMIZERS
+from shardplan.program.decisions import Decisions, Storage
+from shardplan.solve.bounds import Pruned
+from shardplan.solve.fates import Conversions, Fates, Ledger, Option
+from shardplan.solve.linear import Builder, Linear, constant, total
+from shardplan.solve.policies import tidy
+from shardplan.solve.space import Kind, Link, Space, Use, Varying, Weight
+from shardplan.solve.traffic import traffic
+from shardplan.spmd.layout import Layout
+
+LINKS = (0, 1)
+_RESOLUTION = 2**24
+_GAP = 0.001
+_OFFLOAD_TOLL = 0.005
+"""The share of a hidden copy's time that is charged, so that nothing is offloaded needlessly."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    decisions: Decisions | None
+    seconds: float
+    """By the model's own reckoning, as is `peak`."""
+    peak: float
+    bound: float
+    """No plan within the pruned space and the limit is faster; infinite if there is none."""
+    effort: float
+
+
+class Model:
+    def __init__(self, space: Space, pruned: Pruned, typical_s: float, host_limit: int) -> None:
+        self._space, self._pruned, self._builder = space, pruned, Builder()
+        self._second = typical_s / _RESOLUTION / space.micro_batches / len(space.sequence)
+        self._typical_s = typical_s
+        self._ledgers: dict[Kind | None, Ledger] = defaultdict(lambda: defaultdict(Linear))
+        self._step: Ledger = defaultdict(Linear)
+        self._options = self._choose_layouts()
+        self._storages: dict[Weight, list[tuple[Storage, Linear]]] = {}
+        ops = {index: self._compute(kind, index) for kind in space.kinds for index in kind.nodes}
+        links = {link: self._convert(kind, link) for kind in space.kinds for link in kind.links}
+        for kind in space.kinds:
+            for weight in kind.weights:
+                self._store(kind, weight)
+        self._byte = max(self._scale_of_memory(ops) / _RESOLUTION, 1)
+        self._fates = Fates(space, self._builder, self._ledgers, ops, links, self._byte)
+        offloaded = total(self._ledgers[kind]["offloaded"] for kind in space.kinds)
+        self._builder.at_least(constant(min(host_limit, self._byte * 2**40)), offloaded, self._byte)
+        self._seconds, self._moments = self._time(), self._peak()
+
+    def _choose_layouts(self) -> list[dict[int, Linear]]:
+        return [
+            dict(zip(options, self._builder.one_of(len(options), constant(1)), strict=True))
+            for options in self._pruned.options
+        ]
+
+    def _by_layout(self, varying: Varying) -> dict[Layout, Linear]:
+        found: dict[Layout, Linear] = defaultdict(Linear)
+        for option, chosen in self._options[varying.group].items():
+            found[varying.layouts[option]].add(chosen)
+        return found
+
+    def _spend(self, kind: Kind, cost: Cost, chosen: Linear, share: float = 1) -> None:
+        works: dict[str, Work] = {"forward": cost.forward, "backward": cost.backward}
+        for direction, work in works.items():
+            self._ledgers[kind][direction].add(chosen, work.seconds * share)
+            for transfer in work.transfers:
+                self._ledgers[kind][direction, transfer.link].add(chosen, transfer.seconds * share)
+
+    def _compute(self, kind: Kind, index: int) -> list[Option]:
+        space, options = self._space, []
+        for option, chosen in self._options[space.group_of[index]].items():
+            options.append(Option(space.pricer.op(space.strategies[index][option]), chosen))
+            self._spend(kind, *options[-1])
+        return options
+
+    def _convert(self, kind: Kind, link: Link) -> Conversions:
+        wanted: dict[tuple[Layout, Layout], list[Linear]] = defaultdict(list)
+        direct = {}
+        for use in link.uses:
+            pairs = self._pairs(link, use)
+            direct[use] = total(chosen for (a, b), chosen in pairs.items() if a == b)
+            for pair, chosen in pairs.items():
+                wanted[pair] += [chosen] * (pair[0] != pair[1])
+        options = []
+        for pair, readers in wanted.items():
+            if readers:
+                chosen = readers[0] if len(readers) == 1 else self._builder.integer(1)
+                for reader in readers if len(readers) > 1 else ():
+                    self._builder.at_least(chosen, reader)
+                options.append(Option(self._space.conversion(link, *pair), chosen))
+                self._spend(kind, *options[-1], share=link.count / kind.count)
+        return Conversions(options, direct)
+
+    def _pairs(self, link: Link, use: Use) -> dict[tuple[Layout, Layout], Linear]:
+        source, needs = link.source, use.needs
+        pairs: dict[tuple[Layout, Layout], Linear] = defaultdict(Linear)
+        if source.group == needs.group:
+            for option, chosen in self._options[source.group].items():
+                pairs[source.layouts[option], needs.layouts[option]].add(chosen)
+            return pairs
+        ends = self._by_layout(source), self._by_layout(needs)
+        sums: tuple[dict[Layout, Linear], ...] = defaultdict(Linear), defaultdict(Linear)
+        for pair in self._pruned.pairs[link, use]:
+            only = [ends[1 - side][pair[1 - side]] for side in (0, 1) if len(ends[side]) == 1]
+            pairs[pair] = only[0] if only else self._builder.integer(1)
+            for side in (0, 1):
+                sums[side][pair[side]].add(pairs[pair])
+        for side in (0, 1):
+            for layout, chosen in ends[side].items():
+                self._builder.equal(sums[side][layout], chosen)
+        return pairs
+
+    def _store(self, kind: Kind, weight: Weight) -> None:
+        space, ledger, step = self._space, self._ledgers[kind], self._step
+        count, micro_batches, gloo = len(weight.names), space.micro_batches, space.pricer.on_gloo
+        share = count / kind.count
+        self._storages[weight] = []
+        for layout, has_layout in self._by_layout(weight.layout).items():
+            ways = space.storages(weight, layout)
+            for (storage, cost), chosen in zip(
+                ways, self._builder.one_of(len(ways), has_layout), strict=True
+            ):
+                self._storages[weight].append((storage, chosen))
+                load = traffic(space, kind, weight, storage, cost)
+                step["serial"].add(chosen, count * load.serial_s)
+                for name, transfer, applies in (
+                    ("gather first", load.gather, True),
+                    ("gather", load.gather, storage.residency == "per_use"),
+                    ("regather", load.gather, load.regathered),
+                    ("scatter last", load.scatter, True),
+                    ("scatter", load.scatter, storage.residency != "accumulated"),
+                    ("sum", load.sum, True),
+                ):
+                    if transfer and applies:
+                        ledger[name, transfer.link].add(chosen, share * transfer.seconds)
+                held = storage.residency != "per_use" and micro_batches > 1
+                unreduced = storage.residency == "accumulated" and micro_batches > 1
+                staging = cost.unreduced * (gloo + (not unreduced)) + cost.gradient * (not gloo)
+                step["state"].add(chosen, count * (cost.shard + cost.optimizer_state))
+                step["held"].add(chosen, count * cost.copy * held)
+                step["shards"].add(chosen, count * cost.gradient)
+                for name, size in {
+                    "gradients": cost.unreduced if unreduced else cost.gradient,
+                    "weights until backward": cost.copy * (not held and not load.regathered),
+                    "regathered": cost.copy * load.regathered,
+                    "prefetched": (cost.gathered + cost.sent) * load.regathered,
+                    "raw gradients": cost.raw_gradient,
+                    "staging": staging * bool(load.scatter),
+                }.items():
+                    ledger[name].add(chosen, share * size)
+                ledger["largest", weight].add(chosen, cost.gradient)
+                ledger["raw gradient", weight].add(chosen, cost.raw_gradient)
+
+    def _scale_of_memory(self, ops: dict[int, list[Option]]) -> float:
+        space = self._space
+        weights = sum(
+            min(cost.state for _, cost in space.storages(weight, storage.layout))
+            * len(weight.names)
+            for weight, ((storage, _), *_) in self._storages.items()
+        )
+        return weights + max(min(o.cost.forward.peak for o in options) for options in ops.values())
+
+    def _time(self) -> Linear:
+        space, ledgers = self._space, self._ledgers
+        count, kinds = space.micro_batches, space.sequence
+        seconds = Linear(self._step["serial"])
+        turns = {" first": 1, "": count - 1}
+        neighbours = Counter(zip([None, *kinds], kinds, [*kinds[1:], None], strict=False))
+        for (before, kind, after), repeats in neighbours.items():
+            host = ledgers[before]["host"]
+            for turn, times in turns.items():
+                last = turn.replace("first", "last")
+                gathers = [ledgers[after]["gather" + turn, link] for link in LINKS]
+                behind = [
+                    ledgers[before]["regather", n] + ledgers[after]["scatter" + last, n]
+                    for n in LINKS
+                ]
+                if times:
+                    seconds.add(self._stage(kind, "forward", gathers, host), times * repeats)
+                    seconds.add(self._stage(kind, "backward", behind, host), times * repeats)
+        for link in LINKS:
+            for turn, times in turns.items():
+                seconds.add(ledgers[kinds[0]]["gather" + turn, link], times)
+                seconds.add(
+                    ledgers[kinds[0]]["scatter" + turn.replace("first", "last"), link], times
+                )
+            seconds.add(ledgers[kinds[-1]]["regather", link], count)
+            seconds.add(self._unhidden_sums(link))
+        offloaded = total(ledgers[kind]["offloaded"] for kind in space.kinds)
+        seconds.add(offloaded, _OFFLOAD_TOLL * count / space.pricer.config.cluster.host_bandwidth)
+        return seconds
+
+    def _stage(self, kind: Kind, direction: str, beside: list[Linear], host: Linear) -> Linear:
+        ledger = self._ledgers[kind]
+        if self._space.pricer.on_gloo:
+            return total([ledger[direction], *beside, host])
+        others = [ledger[direction, link] + beside[link] for link in LINKS if beside[link]]
+        others += [host] if host else []
+        if not others:
+            return ledger[direction]
+        if ("busy", direction) not in ledger:
+            ledger["busy", direction] = self._builder.maximum([ledger[direction]], self._second)
+        return self._builder.maximum([ledger["busy", direction], *others], self._second)
+
+    def _unhidden_sums(self, link: int) -> Linear:
+        """All-reduces use whatever time their link has spare during the last backward."""
+        kinds, ledgers = self._space.sequence, self._ledgers
+        sums = total(ledgers[kind]["sum", link] for kind in kinds)
+        if self._space.pricer.on_gloo or not sums:
+            return sums
+        spare = total(ledgers[k]["backward"] - ledgers[k]["backward", link] for k in kinds[:-1])
+        return self._builder.maximum([ledgers[kinds[0]]["sum", link], sums - spare], self._second)
+
+    def _peak(self) -> list[Linear]:
+        """Memory in the backward of each kind's first and last segment, and in the optimizer."""
+        space, ledgers, step = self._space, self._ledgers, self._step
+        kinds, count = space.sequence, space.micro_batches
+        named: dict[object, Linear] = {}
+
+        def sized(kind: Kind | None, name: str) -> Linear:
+            if (kind, name) not in named:
+                named[kind, name] = self._builder.maximum([ledgers[kind][name]], self._byte)
+            return named[kind, name]
+
+        base = self._builder.maximum([step["state"] + step["held"]], self._byte)
+        ends = {
+            k
+            for kind in space.kinds
+            for k in (kinds.index(kind), len(kinds) - 1 - kinds[::-1].index(kind))
+        }
+        moments = []
+        for k in sorted(ends):
+            kind, before, after = kinds[k], kinds[k - 1] if k else None, (*kinds, None)[k + 1]
+            resident = base + sized(before, "prefetched") + sized(after, "staging")
+            resident.add(sized(before, "returning"))
+            for other, repeats in Counter(kinds[:k]).items():
+                resident.add(sized(other, "kept"), repeats / other.count)
+                resident.add(sized(other, "weights until backward"), repeats)
+            for other, repeats in Counter(kinds[0 if count > 1 else k + 1 :]).items():
+                resident.add(sized(other, "gradients"), repeats)
+            own = sized(kind, "weights until backward") + sized(kind, "regathered")
+            moments.append(resident + own + sized(kind, "working"))
+            collected = total(sized(kind, name) for name in ("raw gradients", "staging"))
+            collected.add(sized(kind, "gradients"), count == 1)
+            moments.append(resident - sized(after, "staging") + collected)
+        optimizer = OPTIMIZERS[space.pricer.config.train.optimizer]
+        scratch = step["shards"] * optimizer.foreach_temporaries
+        if space.pricer.on_gloo:
+            shards = [
+                ledgers[kind]["largest", weight] for kind in space.kinds for weight in kind.weights
+            ]
+            scratch = self._builder.maximum(shards, self._byte) * optimizer.loop_temporaries
+        return [*moments, step["state"] + step["shards"] + scratch]
+
+    def solve(self, limit: float | None, effort: float, cutoff: float | None = None) -> Outcome:
+        """The fastest plan within `limit` bytes or, with no limit, the smallest."""
+        builder = self._builder.copy()
+        unit = self._second
+        if limit is None:
+            peak = builder.maximum(self._moments, self._byte)
+            objective = peak + self._seconds * (self._byte * _RESOLUTION * _GAP / self._typical_s)
+            builder.minimise(objective, self._byte / 2**12)
+        else:
+            for moment in self._moments:
+                builder.at_least(constant(min(limit, self._byte * 2**40)), moment, self._byte)
+            if cutoff is not None:
+                builder.at_least(constant(cutoff), self._seconds, unit)
+            builder.minimise(self._seconds, unit)
+        solver = _solver(effort)
+        status = solver.solve(builder.model)
+        spent = solver.deterministic_time
+        if status == cp_model.MODEL_INVALID:
+            raise RuntimeError(f"CP-SAT refused the model: {solver.solution_info()}")
+        if status == cp_model.INFEASIBLE:
+            return Outcome(None, 0, 0, float("inf") if cutoff is None else cutoff, spent)
+        bound = solver.best_objective_bound * unit if limit is not None else 0
+        if status == cp_model.UNKNOWN:
+            return Outcome(None, 0, 0, bound, spent)
+
+        def value(expression: Linear) -> float:
+            return builder.value(solver, expression)
+
+        choice = [
+            max(options, key=lambda option: value(options[option])) for options in self._options
+        ]
+        storages = {
+            w: max(ways, key=lambda way: value(way[1]))[0] for w, ways in self._storages.items()
+        }
+        decisions = self._space.decisions(choice, storages, self._fates.read(value))
+        decisions = tidy(decisions, self._space.pricer)
+        return Outcome(
+            decisions, value(self._seconds), max(map(value, self._moments)), bound, spent
+        )
+
+
+def _solver(effort: float) -> cp_model.CpSolver:
+    """One worker and a deterministic limit, so that the same inputs give the same plan."""
+    solver = cp_model.CpSolver()
+    parameters = solver.parameters
+    parameters.num_workers = 1
+    parameters.max_deterministic_time = effort
+    parameters.relative_gap_limit = _GAP
+    parameters.linearization_level = 2
+    parameters.cp_model_probing_level = 0
+    parameters.symmetry_level = 0
+    parameters.add_lp_constraints_lazily = False
+    parameters.catch_sigint_signal = False
+    return solver

@@ -1,0 +1,79 @@
+"""A traced model and its config: what every part of the search starts from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardplan.config import Config
+from shardplan.cost.pricer import Pricer
+from shardplan.cost.probe import Profiler
+from shardplan.cost.simulator import Simulation, simulate
+from shardplan.graph.sizes import BATCH, STEP_BATCH
+from shardplan.program.decisions import Decisions
+from shardplan.program.lower import lower
+from shardplan.spmd.factored import Factorings
+from shardplan.spmd.layout import Mesh
+from shardplan.trace.tracer import Trace
+
+
+@dataclass(frozen=True)
+class Priced:
+    decisions: Decisions
+    simulation: Simulation
+    fits: bool
+
+    @property
+    def seconds(self) -> float:
+        return self.simulation.step_time_s
+
+    @property
+    def peak(self) -> int:
+        return self.simulation.peak.peak
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        """Least is best: the fastest that fits, or else the smallest."""
+        return not self.fits, self.seconds if self.fits else self.peak
+
+
+class Setting:
+    def __init__(
+        self, config: Config, trace: Trace, aliases: Mapping[str, str] | None = None
+    ) -> None:
+        self.aliases = aliases or {}
+        """For each name of a tied parameter, the name that the graph knows it by."""
+        self.config, self.trace, self.graph = config, trace, trace.graph
+        self.factorings = Factorings(trace.graph, trace.inputs.batched)
+        self.host_limit = config.cluster.host_memory // config.cluster.devices_per_node
+        self._profiler = Profiler(trace.objects, on_cuda=not config.cluster.is_cpu)
+        self._pricers: dict[tuple[Mesh, int], Pricer] = {}
+
+    def sizes(self, micro_batches: int) -> dict[str, Any]:
+        rows = self.config.batch.global_size
+        sizes = {**self.trace.inputs.sizes, BATCH: rows // micro_batches, STEP_BATCH: rows}
+        return self.graph.with_bounds(sizes)
+
+    def pricer(self, mesh: Mesh, micro_batches: int) -> Pricer:
+        if (mesh, micro_batches) not in self._pricers:
+            pricer = Pricer(self.config, self._profiler, mesh, self.sizes(micro_batches))
+            self._pricers[mesh, micro_batches] = pricer
+        return self._pricers[mesh, micro_batches]
+
+    def price(self, decisions: Decisions) -> Priced:
+        simulation = simulate(
+            lower(decisions), self.pricer(decisions.mesh, decisions.micro_batches)
+        )
+        fits = simulation.peak.peak <= self.config.cluster.memory_limit
+        return Priced(decisions, simulation, fits and simulation.offloaded_bytes <= self.host_limit)
+
+    def micro_batch_counts(self, mesh: Mesh) -> list[int]:
+        """Ascending. A model whose samples interact is split only if the user asks."""
+        batch = self.config.batch
+        if batch.micro_batches or self.factorings.on(mesh).batching.obstacle is not None:
+            return [batch.micro_batches or 1]
+        return [n for n in divisors(batch.global_size) if self.graph.serves(self.sizes(n))]
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})

@@ -1,0 +1,330 @@
+"""The choices on one mesh, with repeated segments folded and cheap ops merged into groups.
+
+A *group* is an op that has a choice, with the ops that simply follow its layout. A transformer
+has about twenty groups in its block, whatever its depth.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from shardplan.cost.pricer import Cost, Pricer
+from shardplan.cost.weights import WeightCost, weight_cost
+from shardplan.graph.sizes import BATCH, product
+from shardplan.plan.model import Residency
+from shardplan.program.decisions import (
+    Decisions,
+    Fate,
+    Place,
+    Storage,
+    followed,
+    source_layouts,
+    stored_mapping,
+)
+from shardplan.program.draw import Requirements
+from shardplan.program.lower import outline
+from shardplan.spmd.factored import Factored
+from shardplan.spmd.layout import Axes, Layout, group_size, real_axes
+from shardplan.spmd.signature import Strategy
+
+FIXED, DATA = 0, 1
+"""The group of all that has no choice, and the group that chooses the data axes."""
+
+
+@dataclass(eq=False)
+class Kind:
+    """A segment, standing for all of its repeats."""
+
+    nodes: tuple[int, ...]
+    instances: list[tuple[int, ...]]
+    weights: "list[Weight]" = field(default_factory=list)
+    links: "list[Link]" = field(default_factory=list)
+
+    @property
+    def count(self) -> int:
+        return len(self.instances)
+
+
+@dataclass(eq=False)
+class Varying:
+    """A value's layout under each option of a group."""
+
+    group: int
+    layouts: list[Layout]
+
+
+@dataclass(eq=False)
+class Use:
+    needs: Varying
+    places: list[Place]
+
+
+@dataclass(eq=False)
+class Link:
+    """A value and its readers in one kind of segment. Those that need one layout share it."""
+
+    value: int
+    source: Varying
+    count: int
+    uses: list[Use]
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter, standing for its like in all repeats."""
+
+    value: int
+    names: list[str]
+    layout: Varying
+    is_local: bool
+    """Whether it can be freed after its segment's forward and gathered again for backward."""
+
+
+def data_axis_options(pricer: Pricer) -> list[Axes]:
+    """Every set of axes that shares out a micro-batch evenly, the largest first."""
+    axes = real_axes(pricer.mesh)
+    subsets = [s for n in reversed(range(len(axes) + 1)) for s in itertools.combinations(axes, n)]
+    return [s for s in subsets if pricer.sizes[BATCH] % group_size(pricer.mesh, s) == 0]
+
+
+class Space:
+    def __init__(
+        self,
+        factored: Factored,
+        pricer: Pricer,
+        micro_batches: int,
+        required: Requirements,
+        fixed: Decisions | None = None,
+    ) -> None:
+        """With `fixed`, its layouts and storage are the only ones."""
+        self.factored, self.graph, self.pricer = factored, factored.graph, pricer
+        self.micro_batches, self._fixed = micro_batches, fixed
+        self.data_options = [fixed.data_axes] if fixed else data_axis_options(pricer)
+        self.options = [1, len(self.data_options)]
+        """How many options each group has."""
+        self.group_of: dict[int, int] = {}
+        self.strategies: dict[int, list[Strategy]] = {}
+        self.sequence = self._fold(required)
+        """The kind of each segment, in order."""
+        self.kinds = list(dict.fromkeys(self.sequence))
+        self.original = {
+            index: first
+            for kind in self.kinds
+            for nodes in kind.instances
+            for index, first in zip(nodes, kind.nodes, strict=True)
+        }
+        sources = [source_layouts(factored, axes, {}) for axes in self.data_options]
+        self._varying = {v: Varying(DATA, [each[v] for each in sources]) for v in sources[0]}
+        self._same: dict[int, int] = {}
+        for kind in self.kinds:
+            for index in kind.nodes:
+                self._add_node(index, kind, required.get(index))
+        self._add_weights()
+        for kind in self.kinds:
+            self._add_links(kind)
+
+    def _fold(self, required: Requirements) -> list[Kind]:
+        kinds: dict[object, Kind] = {}
+        sequence = []
+        for each in outline(self.factored, [] if self.graph.loss is None else [self.graph.loss]):
+            offsets = tuple(index - each.segment.nodes.start for index in each.nodes)
+            pins = tuple(
+                tuple(s.splits for s in required.get(i, ())) for i in each.nodes if required
+            )
+            given = (
+                tuple(self._fixed.strategies[i].splits for i in each.nodes) if self._fixed else ()
+            )
+            kind = kinds.setdefault((each.segment.kind, offsets, pins, given), Kind(each.nodes, []))
+            kind.instances.append(each.nodes)
+            sequence.append(kind)
+        return sequence
+
+    def _add_node(self, index: int, kind: Kind, allowed: list[Strategy] | None) -> None:
+        node, signature = self.graph.nodes[index], self.factored.signatures[index]
+        slot = None if allowed or self._fixed else self._followed_slot(index, kind)
+        if slot is not None:
+            source = self._varying[node.inputs[slot]]
+            group = source.group
+            known = {layout: signature.following(slot, layout) for layout in set(source.layouts)}
+            strategies = [known[layout] for layout in source.layouts]
+        else:
+            strategies = allowed or self._choices(index)
+            group = len(self.options) if len(strategies) > 1 else FIXED
+            self.options += [len(strategies)] * (group != FIXED)
+        self.group_of[index], self.strategies[index] = group, strategies
+        for position, value in enumerate(node.outputs):
+            layouts = [strategy.outputs[position] for strategy in strategies]
+            self._varying.setdefault(value, Varying(group, layouts))
+
+    def _choices(self, index: int) -> list[Strategy]:
+        if self._fixed:
+            return [self._fixed.strategies[index]]
+        signature = self.factored.signatures[index]
+        sizes = [self.pricer.number(size) for size in signature.sizes]
+        strategies = signature.strategies(self.pricer.mesh, sizes)
+        if self.graph.nodes[index].outputs[0] in self.factored.weighted or signature.rule.heavy:
+            return list(strategies)
+        # Masks and position tables are small or cheap: split their rows, and let readers slice.
+        rows = signature.batch_factor
+        return [s for s in strategies if not any(a for f, a in enumerate(s.splits) if f != rows)]
+
+    def _followed_slot(self, index: int, kind: Kind) -> int | None:
+        """The input that a node follows, if it has no choice worth making."""
+        node, signature = self.graph.nodes[index], self.factored.signatures[index]
+        slot = self.factored.main_input(index)
+        if slot is None or signature.rule.heavy or node.inputs[slot] not in self._varying:
+            return None
+        value, factors = node.inputs[slot], signature.inputs[slot]
+        producer = self.graph.producers.get(value)
+        if producer is not None and not kind.nodes[0] <= producer <= kind.nodes[-1]:
+            return None
+        if node.outputs[0] not in self.factored.weighted:
+            return slot if signature.batch_factor in (None, *factors) else None
+        if (
+            set(factors) - {None} != set(range(len(signature.sizes)))
+            or value not in self.factored.weighted
+        ):
+            return None
+        source = self._varying[value]
+        lost = {
+            a
+            for at in source.layouts
+            for a, axes in enumerate(at.splits)
+            if axes and factors[a] is None
+        }
+        if lost - {len(factors) - 1} or (lost and len(factors) == 1):
+            return None
+        if producer is not None and any(layout.partial for layout in source.layouts):
+            # A large partial result may be reduced in several ways. A small one is all-reduced.
+            made_from = max(self._elements(v) for v in self.graph.nodes[producer].inputs)
+            if (
+                self.factored.signatures[producer].rule.heavy
+                or 4 * self._elements(value) > made_from
+            ):
+                return None
+        return slot
+
+    def _elements(self, value: int) -> int:
+        return self.pricer.number(product(self.graph.types[value].shape))
+
+    def _add_weights(self) -> None:
+        kind_of = {index: kind for kind in self.kinds for index in kind.nodes}
+        weights: dict[Place, Weight] = {}
+        for name, value in self.graph.parameters.items():
+            readers = [
+                pair for pair in self.graph.consumers.get(value, ()) if pair[0] in self.original
+            ]
+            if not readers:
+                continue
+            index, slot = self.original[readers[0][0]], readers[0][1]
+            if (index, slot) not in weights:
+                layouts = [Layout(s.inputs[slot].splits) for s in self.strategies[index]]
+                layouts = [self._fixed.parameters[name].layout] if self._fixed else layouts
+                span = kind_of[index].nodes[-1] - index
+                local = readers[-1][0] - readers[0][0] <= span and any(
+                    self.graph.nodes[reader].op.kind != "embedding" for reader, _ in readers
+                )
+                weights[index, slot] = Weight(
+                    value, [], Varying(self.group_of[index], layouts), local
+                )
+                kind_of[index].weights.append(weights[index, slot])
+            weights[index, slot].names.append(name)
+            self._varying[value] = weights[index, slot].layout
+            self._same[value] = weights[index, slot].value
+
+    def _add_links(self, kind: Kind) -> None:
+        inside = {value for index in kind.nodes for value in self.graph.nodes[index].outputs}
+        readers: dict[int, list[Place]] = {}
+        for index in kind.nodes:
+            for slot, value in enumerate(self.graph.nodes[index].inputs):
+                readers.setdefault(value, []).append((index, slot))
+        for value, places in readers.items():
+            uses: dict[object, Use] = {}
+            for index, slot in places:
+                needs = Varying(
+                    self.group_of[index], [s.inputs[slot] for s in self.strategies[index]]
+                )
+                uses.setdefault((needs.group, *needs.layouts), Use(needs, [])).places.append(
+                    (index, slot)
+                )
+            position, slot = kind.nodes.index(places[0][0]), places[0][1]
+            given = (self.graph.nodes[nodes[position]].inputs[slot] for nodes in kind.instances)
+            counts = {value: kind.count} if value in inside else Counter(map(self._folded, given))
+            for source, count in counts.items():
+                kind.links.append(Link(source, self._varying[source], count, list(uses.values())))
+
+    def _folded(self, value: int) -> int:
+        index = self.graph.producers.get(value)
+        if index not in self.original:
+            return self._same.get(value, value)
+        return self.graph.nodes[self.original[index]].outputs[
+            self.graph.nodes[index].outputs.index(value)
+        ]
+
+    def conversion(self, link: Link, source: Layout, target: Layout) -> Cost:
+        value = link.value
+        return self.pricer.conversion(
+            self.graph.types[value], self.factored.atoms[value], source, target
+        )
+
+    def storages(self, weight: Weight, layout: Layout) -> list[tuple[Storage, WeightCost]]:
+        """The ways to store a parameter whose ops compute with `layout`."""
+        kind, atoms = self.graph.types[weight.value], self.factored.atoms[weight.value]
+        key = "storages", kind, id(atoms), layout
+        if self._fixed:
+            storage = self._fixed.parameters[weight.names[0]]
+            return [(storage, weight_cost(self.pricer, kind, atoms, storage))]
+        if key not in self.pricer.memo:
+            mesh, shape = self.pricer.mesh, [self.pricer.number(size) for size in kind.shape]
+            free, found = layout.replica_axes(mesh), []
+            for extra in (s for n in range(len(free) + 1) for s in itertools.combinations(free, n)):
+                if (stored := stored_mapping(atoms, layout, extra, shape, mesh)) is None:
+                    continue
+                cost = weight_cost(self.pricer, kind, atoms, Storage(layout, stored, "held"))
+                residencies: list[Residency] = ["held" if extra else "accumulated"]
+                if extra and kind.differentiable and self.micro_batches > 1:
+                    residencies.append("accumulated")
+                if cost.copy:
+                    residencies.append("per_use")
+                found += [(Storage(layout, stored, residency), cost) for residency in residencies]
+            self.pricer.memo[key] = found
+        return self.pricer.memo[key]  # type: ignore[return-value]
+
+    def decisions(
+        self, choice: Sequence[int], storages: Mapping[Weight, Storage], fates: Mapping[Place, Fate]
+    ) -> Decisions:
+        """Unfold one option per group, and one storage per weight, over the whole graph."""
+        factored, graph, mesh = self.factored, self.graph, self.pricer.mesh
+        parameters = {
+            name: storage for weight, storage in storages.items() for name in weight.names
+        }
+        for name, value in graph.parameters.items():
+            if name not in parameters:
+                atoms, shape = (
+                    factored.atoms[value],
+                    list(map(self.pricer.number, graph.types[value].shape)),
+                )
+                stored = stored_mapping(atoms, atoms.replicated, real_axes(mesh), shape, mesh)
+                unused = Storage(atoms.replicated, stored or ((),) * len(shape), "per_use")
+                parameters[name] = self._fixed.parameters[name] if self._fixed else unused
+        data_axes = self.data_options[choice[DATA]]
+        layouts, strategies = source_layouts(factored, data_axes, parameters), []
+        for index, node in enumerate(graph.nodes):
+            if index in self.original:
+                first = self.original[index]
+                strategy = self.strategies[first][choice[self.group_of[first]]]
+                if strategy.signature is not factored.signatures[index]:
+                    strategy = factored.signatures[index].strategy(dict(enumerate(strategy.splits)))
+            else:
+                strategy = (
+                    self._fixed.strategies[index]
+                    if self._fixed
+                    else followed(factored, index, layouts)
+                )
+            strategies.append(strategy)
+            for value, layout in zip(node.outputs, strategy.outputs, strict=True):
+                layouts.setdefault(value, layout)
+        return Decisions(
+            factored, mesh, data_axes, self.micro_batches, strategies, parameters, fates
+        )

@@ -1,0 +1,95 @@
+"""Plans a config, and compares its sharded step with the unsharded one on real ranks."""
+
+import copy
+import math
+from functools import lru_cache
+
+import torch.distributed as dist
+from pool import on_ranks
+from zoo import DIRECTORY, zoo_config
+
+from shardplan.config import Config
+from shardplan.models import ModelSource
+from shardplan.plan import dumps, loads
+from shardplan.plan.model import Source
+from shardplan.runtime.apply import shard, trace_as_planned
+from shardplan.runtime.compare import (
+    TOLERANCE,
+    differences,
+    reference_batches,
+    sharded_step,
+    unsharded_step,
+)
+from shardplan.solve.planner import solve
+from shardplan.solve.setting import Setting
+
+
+def on_mesh(name, mesh, global_size=4, **sections):
+    """A zoo model's config for CPU ranks. With a recipe, `mesh` only gives their number."""
+    cluster = {"devices_per_node": math.prod(mesh), **sections.pop("cluster", {})}
+    search = {} if "recipe" in sections else {"mesh": list(mesh)}
+    search.update(sections.pop("search", {}))
+    return zoo_config(name, global_size, cluster=cluster, search=search, **sections)
+
+
+def _what_is_traced(config):
+    kept = {"model": True, "batch": True, "train": {"precision"}, "cluster": {"device"}}
+    return config.model_dump_json(include=kept)
+
+
+@lru_cache(8)
+def _trace(text):
+    source = ModelSource(Config.model_validate_json(text), DIRECTORY)
+    return source.trace(source.build_meta())
+
+
+def setting_for(config):
+    return Setting(config, _trace(_what_is_traced(config)))
+
+
+def plan_for(config, random=None):
+    """The plan as it is read back from its file."""
+    plan = solve(setting_for(config), Source(config="config.toml", random_seed=random))
+    return loads(dumps(plan), "plan.json")
+
+
+_BUILT = {}
+
+
+def sharded(plan, seed=0):
+    """On a rank: the plan's model sharded, an unsharded copy, and where they came from."""
+    source = ModelSource(plan.config, DIRECTORY)
+    key = _what_is_traced(plan.config), seed
+    if key not in _BUILT:
+        _BUILT.clear()
+        model = source.build_random(seed)
+        _BUILT[key] = model, trace_as_planned(model, plan, source.loss)
+    model, traced = _BUILT[key]
+    return shard(copy.deepcopy(model), plan, traced, source.loss), copy.deepcopy(model), source
+
+
+def _compare(plans):
+    found = []
+    for plan in plans:
+        model, reference, source = sharded(plan)
+        batch = source.make_batch(plan.config.batch.global_size, plan.config.batch.seq_len)
+        results = sharded_step(model, batch)
+        expected = unsharded_step(reference, reference_batches(model, batch), source.loss)
+        found.append(differences(results, expected))
+        dist.barrier()
+    return found
+
+
+def errors_of(*plans):
+    """Per plan, the largest error of each kind on any rank."""
+    ranks = on_ranks(plans[0].config.cluster.devices, _compare, plans)
+    return [
+        [max(kind, key=lambda d: d.error) for kind in zip(*per_rank, strict=True)]
+        for per_rank in zip(*ranks, strict=True)
+    ]
+
+
+def assert_match(*plans):
+    for plan, found in zip(plans, errors_of(*plans), strict=True):
+        wrong = [each for each in found if not each.error < TOLERANCE]
+        assert not wrong, f"seed {plan.source.random_seed}: {wrong}"
