@@ -1,0 +1,1 @@
+"""What the commands run on ranks, and how those ranks are started."""

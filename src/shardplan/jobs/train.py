@@ -1,0 +1,87 @@
+"""The built-in training loop of `shardplan apply`. Rank 0 prints each step."""
+
+import json
+import math
+import os
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TextIO
+
+import torch
+import torch.distributed as dist
+
+from shardplan.errors import InputError
+from shardplan.jobs.data import synthetic_batches, text_batches
+from shardplan.jobs.steps import Trainer, measured_costs
+from shardplan.models import ModelSource
+from shardplan.models.hf_config import silenced
+from shardplan.plan import read_plan
+from shardplan.runtime.apply import config_directory, shard, trace_as_planned
+from shardplan.runtime.ranks import Ranks, join
+
+
+def run(
+    path: str, steps: int, data: str | None, learning_rate: float, seed: int, log: str | None
+) -> dict[str, Any] | None:
+    plan = read_plan(path)
+    ranks = join(tuple(plan.mesh.shape), plan.config.cluster.is_cpu)
+    source = ModelSource(plan.config, config_directory(plan, path))
+    speaks = dist.get_rank() == 0
+    with _one_download_per_node(ranks):
+        weights = source.pretrained_weights()
+        model = source.build_pretrained(seed) if weights else source.build_random(seed)
+        batches = (
+            text_batches(source, model, data, seed) if data else synthetic_batches(source, seed)
+        )
+    with silenced():
+        traced = trace_as_planned(model, plan, source.loss)
+    trainer = Trainer(shard(model, plan, traced, source.loss), plan, learning_rate)
+    torch.manual_seed(seed)
+    times, peak = [], 0
+    with ExitStack() as stack:
+        lines = stack.enter_context(_open_log(log)) if log and speaks else None
+        if speaks:
+            origin = f"the weights of {weights}" if weights else f"random weights (seed {seed})"
+            print(f"Training from {origin} on {data or 'synthetic batches'}.")
+            if not traced.has_loss:
+                print("The model returns no loss, so the mean square of its outputs stands in.")
+        for step in range(steps):
+            # The optimizer's state exists from the second step on.
+            if step == min(1, steps - 1):
+                peak = trainer.metered_step(batches(step))
+            else:
+                trainer.step(batches(step))
+            times.append(trainer.seconds)
+            if speaks:
+                _report(trainer, step + 1, steps, lines)
+    costs = measured_costs(plan, ranks, statistics.median(times[2:] or times[:1]), peak)
+    dist.barrier()
+    dist.destroy_process_group()
+    return costs if speaks else None
+
+
+@contextmanager
+def _one_download_per_node(ranks: Ranks) -> Iterator[None]:
+    """A node's first rank goes first, and the others find what it fetched in the cache."""
+    goes_first = os.environ.get("LOCAL_RANK", "0") == "0"
+    if not goes_first:
+        dist.barrier(ranks.host_group)
+    yield
+    if goes_first:
+        dist.barrier(ranks.host_group)
+
+
+def _open_log(path: str) -> TextIO:
+    try:
+        return open(path, "w", encoding="utf-8", buffering=1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write the log: {error.strerror}") from None
+
+
+def _report(trainer: Trainer, step: int, steps: int, log: TextIO | None) -> None:
+    loss, seconds = trainer.loss, trainer.seconds
+    print(f"step {step:>{len(str(steps))}}/{steps}  loss {loss:.4f}  {seconds:.3f} s", flush=True)
+    if log:
+        record = {"step": step, "loss": loss if math.isfinite(loss) else None, "time_s": seconds}
+        log.write(json.dumps(record) + "\n")

@@ -1,0 +1,147 @@
+"""The job behind `shardplan verify`: one step sharded and unsharded, compared on rank 0."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shardplan.errors import InputError
+from shardplan.jobs.dropout import NoDropout, without_dropout
+from shardplan.jobs.steps import Trainer, measured_costs
+from shardplan.models import ModelSource
+from shardplan.models.hf_config import silenced
+from shardplan.plan import Plan, read_plan
+from shardplan.runtime.apply import config_directory, shard, trace_as_planned
+from shardplan.runtime.compare import (
+    TOLERANCE,
+    Difference,
+    Results,
+    differences,
+    reference_batches,
+    sharded_step,
+    unsharded_step,
+)
+from shardplan.runtime.ranks import Ranks, join
+from shardplan.trace.stand_ins import stored_dtype
+from shardplan.trace.trees import map_tree
+
+BF16_FACTOR = 3
+"""How many times the unsharded bf16 run's error the sharded run may have."""
+BF16_ROUNDING = 2**-8
+"""One rounding to bf16 is always allowed, as the unsharded error may be tiny by chance."""
+_PERTURBATION = 0.05
+
+
+def run(path: str, seed: int) -> dict[str, Any]:
+    plan = read_plan(path)
+    with silenced():
+        report = verify(plan, ModelSource(plan.config, config_directory(plan, path)), seed)
+    dist.barrier()
+    dist.destroy_process_group()
+    return report
+
+
+def verify(plan: Plan, source: ModelSource, seed: int = 0) -> dict[str, Any]:
+    """Every rank calls this. Only rank 0's report has the comparison with the unsharded model."""
+    ranks = join(tuple(plan.mesh.shape), plan.config.cluster.is_cpu)
+    built = _build(source, seed)
+    traced = trace_as_planned(built, plan, source.loss)
+    steady = without_dropout(traced)
+    model = shard(built, plan, steady, source.loss)
+    batch = source.make_batch(plan.config.batch.global_size, plan.config.batch.seq_len, seed)
+    # cuDNN's TF32 convolutions alone would exceed the tolerance.
+    with NoDropout(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        found = sharded_step(model, batch)
+        checks = [_replicas_check(found, ranks)]
+        if dist.get_rank() == 0:
+            parts = reference_batches(model, batch)
+            checks = _reference_checks(found, source, seed, parts, ranks.device) + checks
+    del found
+    if steady is not traced:
+        model = shard(_build(source, seed), plan, traced, source.loss)
+    dist.barrier()
+    trainer = Trainer(model, plan, learning_rate=1e-5)
+    trainer.step(batch)
+    peak = trainer.metered_step(batch)
+    trainer.step(batch)
+    return {
+        "passed": all(check["passed"] for check in checks),
+        "ranks": ranks.world_size,
+        "device": ranks.device.type,
+        "precision": plan.config.train.precision,
+        "dropout_turned_off": steady is not traced,
+        "checks": checks,
+        **measured_costs(plan, ranks, trainer.seconds, peak),
+    }
+
+
+@torch.no_grad()
+def _build(source: ModelSource, seed: int) -> nn.Module:
+    """A weight that starts as zeros or ones would hide a fault in its layout, or in a gradient."""
+    model, generator = source.build_random(seed), torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
+            weight += _PERTURBATION * torch.randn(weight.shape, generator=generator)
+    return model
+
+
+def _reference_checks(
+    found: Results, source: ModelSource, seed: int, batches: list[Any], device: torch.device
+) -> list[dict[str, Any]]:
+    batches = [map_tree(batch, Tensor, lambda _, tensor: tensor.to(device)) for batch in batches]
+
+    def reference(precision: str) -> Results:
+        model = _build(source, seed).to(device)
+        for weight in model.parameters():
+            weight.data = weight.data.to(stored_dtype(weight.dtype, precision))
+        return unsharded_step(model, batches, source.loss, precision)
+
+    expected, precision = reference("fp32"), source.config.train.precision
+    if not all(loss is not None and loss.isfinite() for loss in expected["loss"].values()):
+        raise InputError(
+            "The unsharded model's loss is not finite on this batch, so there is nothing to compare "
+            "with. Check model.inputs, or try another --seed."
+        )
+    errors = differences(found, expected)
+    if precision == "fp32":
+        return [_check(each, TOLERANCE) for each in errors]
+    usual = differences(reference(precision), expected)
+    return [
+        _check(each, max(BF16_FACTOR * plain.error, BF16_ROUNDING), plain.error)
+        for each, plain in zip(errors, usual, strict=True)
+    ]
+
+
+def _replicas_check(found: Results, ranks: Ranks) -> dict[str, Any]:
+    """Each rank has gathered the results from its own replicas. They must equal rank 0's."""
+    own = []
+    for kind, tensors in found.items():
+        first: list[Any] = [tensors]
+        dist.broadcast_object_list(first, src=0, group=ranks.host_group)
+        own += differences({kind: tensors}, {kind: first[0]})
+    everyone: list[Any] = [None] * ranks.world_size
+    dist.all_gather_object(everyone, own, group=ranks.host_group)
+    pairs = [(rank, each) for rank, theirs in enumerate(everyone) for each in theirs]
+    rank, worst = max(pairs, key=lambda pair: pair[1].error)
+    place = f"{worst.worst} ({worst.kind}, rank {rank})" if worst.error else ""
+    compared = sum(each.compared for each in own)
+    return _check(Difference("replicas", compared, place, worst.error), TOLERANCE)
+
+
+def _check(found: Difference, limit: float, unsharded: float | None = None) -> dict[str, Any]:
+    return {
+        "kind": found.kind,
+        "tensors": found.compared,
+        "worst": found.worst,
+        "error": _finite(found.error),
+        "unsharded_bf16_error": _finite(unsharded),
+        "limit": _finite(limit),
+        "passed": found.error < limit < math.inf,
+    }
+
+
+def _finite(number: float | None) -> float | None:
+    """JSON has no infinity."""
+    return number if number is not None and math.isfinite(number) else None
