@@ -2,16 +2,20 @@
 
 import copy
 import math
+import re
 from functools import lru_cache
 
+import pytest
 import torch.distributed as dist
 from pool import on_ranks
 from zoo import DIRECTORY, zoo_config
 
 from shardplan.config import Config
+from shardplan.errors import NoPlanFitsError
 from shardplan.models import ModelSource
 from shardplan.plan import dumps, loads
 from shardplan.plan.model import Source
+from shardplan.planning import first_names
 from shardplan.runtime.apply import shard, trace_as_planned
 from shardplan.runtime.compare import (
     TOLERANCE,
@@ -40,11 +44,12 @@ def _what_is_traced(config):
 @lru_cache(8)
 def _trace(text):
     source = ModelSource(Config.model_validate_json(text), DIRECTORY)
-    return source.trace(source.build_meta())
+    model = source.build_meta()
+    return source.trace(model), first_names(model)
 
 
 def setting_for(config):
-    return Setting(config, _trace(_what_is_traced(config)))
+    return Setting(config, *_trace(_what_is_traced(config)))
 
 
 def plan_for(config, random=None):
@@ -93,3 +98,27 @@ def assert_match(*plans):
     for plan, found in zip(plans, errors_of(*plans), strict=True):
         wrong = [each for each in found if not each.error < TOLERANCE]
         assert not wrong, f"seed {plan.source.random_seed}: {wrong}"
+
+
+def factory_config(factory, inputs, mesh, global_size, args=None, **sections):
+    """A model from `planner_models.py`, on CPU ranks unless `cluster` says otherwise."""
+    model = {"factory": f"planner_models.py:{factory}", "inputs": f"planner_models.py:{inputs}"}
+    data = {
+        "model": {**model, "args": args or {}},
+        "batch": {"global_size": global_size},
+        "cluster": {"device": "cpu", "devices_per_node": math.prod(mesh)},
+        "search": {"mesh": list(mesh)},
+    }
+    return Config.model_validate(data | {k: data.get(k, {}) | v for k, v in sections.items()})
+
+
+def least_memory(config):
+    """The limit that `plan` says would fit, when it is given none to speak of."""
+    with pytest.raises(NoPlanFitsError) as refusal:
+        plan_for(with_limit(config, 1024))
+    return int(re.search(r"memory_limit of ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
+
+
+def with_limit(config, limit):
+    cluster = config.cluster.model_copy(update={"memory_limit": int(limit)})
+    return config.model_copy(update={"cluster": cluster})

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from torch import nn
+
 from shardplan.config import LoadedConfig
 from shardplan.errors import InputError
 from shardplan.models import ModelSource
@@ -17,9 +19,13 @@ def trace_config(loaded: LoadedConfig, progress: Progress) -> Setting:
     source = ModelSource(loaded.config, loaded.directory)
     model = source.build_meta()
     progress("Tracing")
+    return Setting(loaded.config, source.trace(model), first_names(model))
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """For every name of a parameter, tied ones too, the name that the graph knows it by."""
     firsts = {id(parameter): name for name, parameter in model.named_parameters()}
-    aliases = {name: firsts[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
-    return Setting(loaded.config, source.trace(model), aliases)
+    return {name: firsts[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
 
 
 def make_plan(

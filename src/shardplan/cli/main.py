@@ -18,8 +18,13 @@ from shardplan.errors import ShardplanError
 
 COMMANDS: dict[str, str] = {
     "plan": "shardplan.cli.plan",
+    "apply": "shardplan.cli.apply",
+    "verify": "shardplan.cli.verify",
+    "calibrate": "shardplan.cli.calibrate",
     "diff": "shardplan.cli.diff",
+    "check": "shardplan.cli.check",
     "explain": "shardplan.cli.explain",
+    "export": "shardplan.cli.export",
 }
 """Per subcommand, the module whose function `command` runs it. `--help` imports them all, so each
 imports its heavy libraries inside that function."""

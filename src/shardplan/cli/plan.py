@@ -58,8 +58,8 @@ def command(
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal. In a log, one line for each kind of work."""
+def progress(quiet: bool = False) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal. In a log, one line for each kind of work, unless `quiet`."""
     if err.is_terminal:
         with err.status("") as status:
             yield lambda text: status.update(err.render_str(text))
@@ -67,7 +67,7 @@ def progress() -> Iterator[Callable[[str], None]]:
     seen = set()
 
     def log(text: str) -> None:
-        if (topic := text.partition(":")[0]) not in seen:
+        if (topic := text.partition(":")[0]) not in seen and not quiet:
             seen.add(topic)
             err.print(f"{topic} ...", soft_wrap=True)
 

@@ -169,11 +169,6 @@ class Graph:
     def holds_for(self, sizes: Sizes) -> bool:
         return all(evaluate(guard, sizes) for guard in self.guards)
 
-    def serves(self, sizes: Sizes) -> bool:
-        """As `holds_for`, but no size is traced as 1: holding for both 2 and 3 stands in there."""
-        near = ({name: n if size == 1 else size for name, size in sizes.items()} for n in (2, 3))
-        return self.holds_for(sizes) or all(map(self.holds_for, near))
-
     def with_bounds(self, sizes: Sizes) -> dict[str, Any]:
         complete = dict(sizes)
         for name, bound in self.bounds.items():

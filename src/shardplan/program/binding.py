@@ -28,7 +28,7 @@ def describe_ops(decisions: Decisions) -> dict[str, dict[str, list[int]]]:
     entries: dict[str, dict[str, list[int]] | None] = {}
     for index, (node, strategy) in enumerate(zip(graph.nodes, decisions.strategies, strict=True)):
         implied = strategy is followed(factored, index, layouts)
-        listed = strategy.signature.rule.heavy or not implied
+        listed = strategy.signature.rule.heavy or not strategy.signature.has_rule or not implied
         entries[graph.names[index]] = strategy.labelled() if listed else None
         for value, layout in zip(node.outputs, strategy.outputs, strict=True):
             layouts.setdefault(value, layout)

@@ -38,7 +38,11 @@ class Variant:
     executables: dict[bool, Executable] = field(default_factory=dict)
 
     def holds_for(self, sizes: Sizes) -> bool:
-        return self.trace.graph.serves(sizes)
+        return self.trace.graph.holds_for(sizes)
+
+
+def _is_separable(variant: Variant) -> bool:
+    return variant.decisions.factored.batching.obstacle is None
 
 
 class Engine:
@@ -91,7 +95,10 @@ class Engine:
 
     def forward_backward(self, given: Mapping[str, Any], *, stand_in: bool = False) -> Tensor:
         """With `stand_in`, a model that returns no loss trains on the one it was priced with."""
-        batch = self._agree(given, self.step_rows)
+        return self.run_step(self._agree(given, self.step_rows), stand_in=stand_in)
+
+    def run_step(self, batch: Batch, *, stand_in: bool = False) -> Tensor:
+        """`forward_backward` for a batch that the ranks have agreed on. It reads no values."""
         starts = range(0, max(batch.shares), self.micro_rows)
         cuts = [[min(max(n - start, 0), self.micro_rows) for n in batch.shares] for start in starts]
         sizes = [self._sizes(batch, shares) for shares in cuts]
@@ -148,7 +155,7 @@ class Engine:
             if all(map(variant.holds_for, sizes)):
                 break
         else:
-            variant = self._retrace(batch, sizes[0], with_loss)
+            variant = self._retrace(batch, sizes, with_loss)
             variants.append(variant)
         graph = variant.trace.graph
         fixed = any(
@@ -160,10 +167,15 @@ class Engine:
                 "The model's code depends on the exact batch size or length, and cannot run this "
                 f"batch ({batch.shares} rows per data rank). Drop a short last batch (drop_last=True)."
             )
+        if len(sizes) > 1 and _is_separable(self.planned) and not _is_separable(variant):
+            raise InputError(
+                "For this batch the model's code takes a path that cannot be cut into "
+                "micro-batches without changing the loss. Plan with batch.micro_batches = 1."
+            )
         return variant
 
-    def _retrace(self, batch: Batch, sizes: Sizes, with_loss: bool) -> Variant:
-        example = {name: int(size) for name, size in sizes.items() if name != STEP_BATCH}
+    def _retrace(self, batch: Batch, sizes: list[dict[str, Any]], with_loss: bool) -> Variant:
+        example = {name: int(size) for name, size in sizes[-1].items() if name != STEP_BATCH}
         longest = {
             **example,
             **{k: n for k, n in self.planned.trace.inputs.sizes.items() if k in example},
@@ -182,7 +194,7 @@ class Engine:
                 )
                 decisions = self._bind(traced, strict=False)
                 variant = Variant(traced, decisions)
-                if variant.holds_for(sizes):
+                if all(map(variant.holds_for, sizes)):
                     break
         finally:
             self.is_tracing = False

@@ -17,6 +17,8 @@ from shardplan.spmd.layout import Layout
 
 Table = NDArray[np.float64]
 _SWEEPS = 30
+_EFFORT = 0.02
+_EFFORT_PER_PAIR = 2e-6
 
 
 @dataclass
@@ -37,7 +39,7 @@ class _Edge:
 class Bounds:
     def __init__(self, space: Space, cutoff: float) -> None:
         """Options that cannot come in under `cutoff` are dropped at once."""
-        self._space = space
+        self.space = space
         self._costs = self._single_costs()
         self._edges: list[_Edge] = []
         self.seconds = sum(costs.min() for costs in self._costs)
@@ -49,9 +51,11 @@ class Bounds:
                 for use in link.uses:
                     self._add_use(link, use)
             self._pass_messages(cutoff)
+        self.effort = _EFFORT + _EFFORT_PER_PAIR * sum(edge.table.size for edge in self._edges)
+        """In CP-SAT's deterministic seconds, roughly."""
 
     def _single_costs(self) -> list[Table]:
-        space = self._space
+        space = self.space
         costs = [np.zeros(count) for count in space.options]
         for kind in space.kinds:
             for index in kind.nodes:
@@ -66,19 +70,20 @@ class Bounds:
         return costs
 
     def _least_for(self, kind: Kind, weight: Weight, layout: Layout) -> float:
-        space, options = self._space, []
+        space, options = self.space, []
         # Nothing hides the first segment's traffic, nor any on a CPU.
         exposed = len(weight.names) if space.pricer.on_gloo else kind is space.sequence[0]
         for storage, cost in space.storages(weight, layout):
-            load = traffic(space, kind, weight, storage, cost)
+            load = traffic(space, weight, storage, cost)
             count = space.micro_batches * space.pricer.on_gloo
             options.append(
-                len(weight.names) * load.serial_s + exposed * sum(load.step_seconds(count))
+                len(weight.names) * load.serial_s
+                + exposed * load.least_seconds(count, len(kind.weights))
             )
         return min(options)
 
     def _add_use(self, link: Link, use: Use) -> None:
-        space, first, second = self._space, link.source.group, use.needs.group
+        space, first, second = self.space, link.source.group, use.needs.group
         sources = [link.source.layouts[option] for option in self._alive[first]]
         targets = [use.needs.layouts[option] for option in self._alive[second]]
         # Readers that need the same layout share its cost, so each is charged a part.

@@ -81,7 +81,8 @@ class Fates:
             # A repeat reads its predecessor's results before it makes its own.
             first = min(index for use in link.uses for index, _ in use.places)
             inside = self._made_in.get(link.value) is kind and graph.producers[link.value] < first
-            links[link.value if inside else None].append(link)
+            if first < len(graph.nodes):
+                links[link.value if inside else None].append(link)
         for link in links[None]:
             if self._made_in.get(link.value) is kind:
                 self._boundary[link.value] = self._builder.integer(kind.count)
@@ -244,7 +245,8 @@ class Fates:
             return max(cost.backward.peak + incoming, cost.forward.peak - cost.saved_extra)
 
         def memory(index: int) -> Linear:
-            saved = total(size for maker, size in self._saved[kind] if maker <= index)
+            itself = any(o.cost.saved_outputs or o.cost.saved_extra for o in self._ops[index])
+            saved = total(size for maker, size in self._saved[kind] if maker < index + itself)
             later = [w for w in kind.weights if graph.consumers[w.value][0][0] > index]
             own = total(option.chosen * scratch(option, index) for option in self._ops[index])
             return saved + own + total(ledger["raw gradient", weight] for weight in later)

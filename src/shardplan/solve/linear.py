@@ -84,6 +84,10 @@ class Builder:
     def minimise(self, objective: Linear, unit: float) -> None:
         self.model.minimize(self._rounded(objective, unit))
 
+    def hint(self, solver: cp_model.CpSolver) -> None:
+        for variable in self._variables:
+            self.model.add_hint(variable, solver.value(variable))
+
     def value(self, solver: cp_model.CpSolver, expression: Linear) -> float:
         return sum(
             c * (1 if v == ONE else solver.value(self._variables[v])) for v, c in expression.items()

@@ -25,12 +25,14 @@ from shardplan.solve.fates import Conversions, Fates, Ledger, Option
 from shardplan.solve.linear import Builder, Linear, constant, total
 from shardplan.solve.policies import tidy
 from shardplan.solve.space import Kind, Link, Space, Use, Varying, Weight
-from shardplan.solve.traffic import traffic
+from shardplan.solve.traffic import Traffic, traffic
 from shardplan.spmd.layout import Layout
 
 LINKS = (0, 1)
 _RESOLUTION = 2**24
 _GAP = 0.001
+_EFFORT_PER_VARIABLE = 2e-5
+_POLISHING_EFFORT = 0.1
 _OFFLOAD_TOLL = 0.005
 """The share of a hidden copy's time that is charged, so that nothing is offloaded needlessly."""
 
@@ -55,6 +57,7 @@ class Model:
         self._step: Ledger = defaultdict(Linear)
         self._options = self._choose_layouts()
         self._storages: dict[Weight, list[tuple[Storage, Linear]]] = {}
+        self._buckets: dict[object, Linear] = {}
         ops = {index: self._compute(kind, index) for kind in space.kinds for index in kind.nodes}
         links = {link: self._convert(kind, link) for kind in space.kinds for link in kind.links}
         for kind in space.kinds:
@@ -140,8 +143,9 @@ class Model:
                 ways, self._builder.one_of(len(ways), has_layout), strict=True
             ):
                 self._storages[weight].append((storage, chosen))
-                load = traffic(space, kind, weight, storage, cost)
+                load = traffic(space, weight, storage, cost)
                 step["serial"].add(chosen, count * load.serial_s)
+                new_bucket = self._join_bucket(kind, storage, load, chosen)
                 for name, transfer, applies in (
                     ("gather first", load.gather, True),
                     ("gather", load.gather, storage.residency == "per_use"),
@@ -152,6 +156,7 @@ class Model:
                 ):
                     if transfer and applies:
                         ledger[name, transfer.link].add(chosen, share * transfer.seconds)
+                        ledger[name, transfer.link].add(new_bucket, transfer.latency_s)
                 held = storage.residency != "per_use" and micro_batches > 1
                 unreduced = storage.residency == "accumulated" and micro_batches > 1
                 staging = cost.unreduced * (gloo + (not unreduced)) + cost.gradient * (not gloo)
@@ -169,6 +174,16 @@ class Model:
                     ledger[name].add(chosen, share * size)
                 ledger["largest", weight].add(chosen, cost.gradient)
                 ledger["raw gradient", weight].add(chosen, cost.raw_gradient)
+
+    def _join_bucket(self, kind: Kind, storage: Storage, load: Traffic, chosen: Linear) -> Linear:
+        """Returns whether the bucket is in use to its first member, and nothing to the others."""
+        axes = [passage and passage.axes for passage in (load.gather, load.scatter, load.sum)]
+        key = kind, storage.residency, load.regathered, *axes
+        is_new = key not in self._buckets
+        if is_new:
+            self._buckets[key] = self._builder.integer(1)
+        self._builder.at_least(self._buckets[key], chosen)
+        return self._buckets[key] if is_new else Linear()
 
     def _scale_of_memory(self, ops: dict[int, list[Option]]) -> float:
         space = self._space
@@ -287,7 +302,9 @@ class Model:
             builder.minimise(self._seconds, unit)
         solver = _solver(effort)
         status = solver.solve(builder.model)
-        spent = solver.deterministic_time
+        spent = solver.deterministic_time + _EFFORT_PER_VARIABLE * len(
+            builder.model.proto.variables
+        )
         if status == cp_model.MODEL_INVALID:
             raise RuntimeError(f"CP-SAT refused the model: {solver.solution_info()}")
         if status == cp_model.INFEASIBLE:
@@ -295,6 +312,9 @@ class Model:
         bound = solver.best_objective_bound * unit if limit is not None else 0
         if status == cp_model.UNKNOWN:
             return Outcome(None, 0, 0, bound, spent)
+
+        if limit is not None:
+            solver = self._polished(builder, solver)
 
         def value(expression: Linear) -> float:
             return builder.value(solver, expression)
@@ -311,14 +331,29 @@ class Model:
             decisions, value(self._seconds), max(map(value, self._moments)), bound, spent
         )
 
+    def _polished(self, builder: Builder, solved: cp_model.CpSolver) -> cp_model.CpSolver:
+        """Choices that cost less than the gap are left at random. Settle them, with the repeated
+        blocks' choices fixed."""
+        space = self._space
+        for index in (index for kind in space.kinds if kind.count > 1 for index in kind.nodes):
+            for chosen in self._options[space.group_of[index]].values():
+                builder.equal(chosen, constant(builder.value(solved, chosen)))
+        builder.hint(solved)
+        solver = _solver(_POLISHING_EFFORT, gap=0)
+        return (
+            solver
+            if solver.solve(builder.model) in (cp_model.OPTIMAL, cp_model.FEASIBLE)
+            else solved
+        )
 
-def _solver(effort: float) -> cp_model.CpSolver:
+
+def _solver(effort: float, gap: float = _GAP) -> cp_model.CpSolver:
     """One worker and a deterministic limit, so that the same inputs give the same plan."""
     solver = cp_model.CpSolver()
     parameters = solver.parameters
     parameters.num_workers = 1
     parameters.max_deterministic_time = effort
-    parameters.relative_gap_limit = _GAP
+    parameters.relative_gap_limit = gap
     parameters.linearization_level = 2
     parameters.cp_model_probing_level = 0
     parameters.symmetry_level = 0

@@ -1,5 +1,6 @@
 """From a config and a trace to a plan."""
 
+import math
 import random
 from dataclasses import replace
 from typing import Literal
@@ -10,8 +11,8 @@ from shardplan.errors import InputError, NoPlanFitsError
 from shardplan.graph.fingerprint import graph_digest, module_digests
 from shardplan.plan import FORMAT_VERSION, Plan
 from shardplan.plan.model import Baseline, Fingerprint, MeshSpec, Solver, Source
-from shardplan.plan.names import compress
-from shardplan.program.binding import describe_ops, describe_parameters, describe_schedule
+from shardplan.plan.names import Lookup, compress
+from shardplan.program.binding import bind, describe_ops, describe_parameters, describe_schedule
 from shardplan.program.decisions import Fate
 from shardplan.program.draw import draw_decisions
 from shardplan.solve.alternatives import alternatives
@@ -19,13 +20,15 @@ from shardplan.solve.baselines import Tuned, baselines, best_of, recipes_on
 from shardplan.solve.pins import ImpossiblePinError, Pins, required_strategies, resolve_pins
 from shardplan.solve.policies import policy_fates
 from shardplan.solve.recipes import Roles, recipe_decisions
-from shardplan.solve.search import Progress, Search, meshes
+from shardplan.solve.search import Progress, Search, meshes, refinements
 from shardplan.solve.setting import Priced, Setting
 from shardplan.solve.space import data_axis_options
 from shardplan.spmd.layout import group_size
 
 Status = Literal["optimal", "effort_limit", "recipe", "random"]
 _OPTIMAL_GAP = 0.01
+_CLEARLY_BETTER = 1.01
+_EXPOSED_SHARE = 0.02
 
 
 def solve(
@@ -54,13 +57,58 @@ def solve(
         for seed in () if pins else filter(None, seeds):
             search.offer(seed.priced)
         search.over_meshes(shapes)
+        if search.best and not config.search.mesh and not pins and _waits_for_network(search.best):
+            if finer := refinements(search.best.decisions.mesh, config.cluster.devices_per_node):
+                search.over_meshes(finer)
     if search.best is None or not search.best.fits:
         raise NoPlanFitsError(_shortfall(setting, search))
-    gap = min(max(1 - search.bound / search.best.seconds, 0), 1)
+    best = search.best
+    if earlier and (kept := _repriced(setting, earlier, pins)):
+        rival = min((t.priced.seconds for t in tuned.values() if t.priced.fits), default=math.inf)
+        if kept.seconds <= min(best.seconds * _CLEARLY_BETTER, max(rival, best.seconds)):
+            best = kept
+    gap = min(max(1 - search.bound / best.seconds, 0), 1)
     status: Status = (
         "recipe" if config.recipe else "optimal" if gap <= _OPTIMAL_GAP else "effort_limit"
     )
-    return write_down(setting, search.best, source, Solver(status=status, gap=round(gap, 4)), tuned)
+    return write_down(setting, best, source, Solver(status=status, gap=round(gap, 4)), tuned)
+
+
+def _waits_for_network(priced: Priced) -> bool:
+    spans = priced.simulation.spans
+    busy = sum((span.compute_s + span.recompute_s) * span.repeats for span in spans)
+    return priced.fits and busy < priced.seconds * (1 - _EXPOSED_SHARE)
+
+
+def _repriced(setting: Setting, earlier: Plan, pins: Pins) -> Priced | None:
+    """An earlier plan's decisions on today's graph, if the config still allows them and they fit."""
+    old, new, mesh = earlier.config, setting.config, tuple(earlier.mesh.shape)
+    same_rules = (old.search, old.recipe, old.cluster.devices) == (
+        new.search,
+        new.recipe,
+        new.cluster.devices,
+    )
+    if not same_rules or earlier.source.random_seed is not None:
+        return None
+    rows = earlier.micro_batches * group_size(mesh, earlier.mesh.data_axes)
+    if new.batch.global_size % rows or earlier.micro_batches not in setting.micro_batch_counts(
+        mesh
+    ):
+        return None
+    entries = Lookup(earlier.parameters)
+    for name, value in setting.graph.parameters.items():
+        entry, shape = entries.get(name), list(setting.graph.types[value].shape)
+        if (
+            entry is None
+            or len(entry.shape) != len(shape)
+            or (name in pins and entry.shape != shape)
+        ):
+            return None
+    try:
+        priced = setting.price(bind(earlier, setting.factorings.on(mesh)))
+    except InputError:
+        return None
+    return priced if priced.fits else None
 
 
 def _pins(setting: Setting) -> Pins:

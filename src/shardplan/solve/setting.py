@@ -71,7 +71,13 @@ class Setting:
         batch = self.config.batch
         if batch.micro_batches or self.factorings.on(mesh).batching.obstacle is not None:
             return [batch.micro_batches or 1]
-        return [n for n in divisors(batch.global_size) if self.graph.serves(self.sizes(n))]
+        # A single row is priced as two would be. The runtime traces it again, if it must.
+        counts = {n: self.sizes(n) for n in divisors(batch.global_size)}
+        return [
+            n
+            for n, at in counts.items()
+            if self.graph.holds_for({**at, BATCH: max(at[BATCH], 2)}) or n == 1
+        ]
 
 
 def divisors(number: int) -> list[int]:

@@ -79,6 +79,8 @@ class Weight:
     layout: Varying
     is_local: bool
     """Whether it can be freed after its segment's forward and gathered again for backward."""
+    share: float = 1
+    """Its part of its segment's parameters."""
 
 
 def data_axis_options(pricer: Pricer) -> list[Axes]:
@@ -100,9 +102,6 @@ class Space:
         """With `fixed`, its layouts and storage are the only ones."""
         self.factored, self.graph, self.pricer = factored, factored.graph, pricer
         self.micro_batches, self._fixed = micro_batches, fixed
-        self.data_options = [fixed.data_axes] if fixed else data_axis_options(pricer)
-        self.options = [1, len(self.data_options)]
-        """How many options each group has."""
         self.group_of: dict[int, int] = {}
         self.strategies: dict[int, list[Strategy]] = {}
         self.sequence = self._fold(required)
@@ -114,6 +113,9 @@ class Space:
             for nodes in kind.instances
             for index, first in zip(nodes, kind.nodes, strict=True)
         }
+        self._pacemaker, self.data_options = self._choose_data_axes(required)
+        self.options = [1, len(self.data_options)]
+        """How many options each group has."""
         sources = [source_layouts(factored, axes, {}) for axes in self.data_options]
         self._varying = {v: Varying(DATA, [each[v] for each in sources]) for v in sources[0]}
         self._same: dict[int, int] = {}
@@ -123,6 +125,7 @@ class Space:
         self._add_weights()
         for kind in self.kinds:
             self._add_links(kind)
+        self._add_results()
 
     def _fold(self, required: Requirements) -> list[Kind]:
         kinds: dict[object, Kind] = {}
@@ -140,6 +143,25 @@ class Space:
             sequence.append(kind)
         return sequence
 
+    def _choose_data_axes(self, required: Requirements) -> tuple[int | None, list[Axes]]:
+        """The data axes are those over which the costliest op splits the batch, so that no rank
+        reads rows only to drop them. Returns that op, and the axes under each of its strategies."""
+        if self._fixed:
+            return None, [self._fixed.data_axes]
+        signatures, even = self.factored.signatures, data_axis_options(self.pricer)
+        seconds = {
+            index: kind.count * self.pricer.op(signatures[index].strategy({})).seconds
+            for kind in self.kinds
+            for index in kind.nodes
+            if signatures[index].rule.heavy and signatures[index].batch_factor is not None
+        }
+        if not seconds:
+            return None, even
+        index = max(seconds, key=seconds.__getitem__)
+        strategies = required.get(index) or self._choices(index)
+        rows = [set(s.splits[signatures[index].batch_factor or 0]) for s in strategies]
+        return index, [next(axes for axes in even if split.issuperset(axes)) for split in rows]
+
     def _add_node(self, index: int, kind: Kind, allowed: list[Strategy] | None) -> None:
         node, signature = self.graph.nodes[index], self.factored.signatures[index]
         slot = None if allowed or self._fixed else self._followed_slot(index, kind)
@@ -151,7 +173,8 @@ class Space:
         else:
             strategies = allowed or self._choices(index)
             group = len(self.options) if len(strategies) > 1 else FIXED
-            self.options += [len(strategies)] * (group != FIXED)
+            group = DATA if index == self._pacemaker else group
+            self.options += [len(strategies)] * (group not in (FIXED, DATA))
         self.group_of[index], self.strategies[index] = group, strategies
         for position, value in enumerate(node.outputs):
             layouts = [strategy.outputs[position] for strategy in strategies]
@@ -232,6 +255,10 @@ class Space:
             weights[index, slot].names.append(name)
             self._varying[value] = weights[index, slot].layout
             self._same[value] = weights[index, slot].value
+        for kind in self.kinds:
+            sizes = [max(self._elements(weight.value), 1) for weight in kind.weights]
+            for weight, size in zip(kind.weights, sizes, strict=True):
+                weight.share = size / sum(sizes)
 
     def _add_links(self, kind: Kind) -> None:
         inside = {value for index in kind.nodes for value in self.graph.nodes[index].outputs}
@@ -253,6 +280,15 @@ class Space:
             counts = {value: kind.count} if value in inside else Counter(map(self._folded, given))
             for source, count in counts.items():
                 kind.links.append(Link(source, self._varying[source], count, list(uses.values())))
+
+    def _add_results(self) -> None:
+        """The loss and the buffers' new values end up whole on every rank."""
+        last = self.sequence[-1]
+        results = Counter(map(self._folded, [self.graph.loss or 0, *self.graph.updates.values()]))
+        for value, count in results.items():
+            whole = Varying(FIXED, [self.factored.atoms[value].replicated])
+            use = Use(whole, [(len(self.graph.nodes), 0)])
+            last.links.append(Link(value, self._varying[value], count, [use]))
 
     def _folded(self, value: int) -> int:
         index = self.graph.producers.get(value)

@@ -2,45 +2,51 @@
 
 from typing import NamedTuple
 
-from shardplan.cost.pricer import Transfer
 from shardplan.cost.weights import WeightCost
 from shardplan.program.decisions import Storage, route
-from shardplan.solve.space import Kind, Space, Weight
+from shardplan.solve.space import Space, Weight
+
+
+class Passage(NamedTuple):
+    """A parameter's part in one of its bucket's collectives."""
+
+    link: int
+    axes: tuple[int, ...]
+    seconds: float
+    latency_s: float
+    """Paid once for the whole bucket."""
 
 
 class Traffic(NamedTuple):
     serial_s: float
     """Per step: copies and the optimizer, which nothing hides."""
-    gather: Transfer | None
-    scatter: Transfer | None
-    sum: Transfer | None
+    gather: Passage | None
+    scatter: Passage | None
+    sum: Passage | None
     gathers: int
     """In forward, per step."""
     regathered: bool
     scatters: int
 
-    def step_seconds(self, micro_batches: int) -> list[float]:
-        """Per link, the time of all of its collectives in a step."""
-        links = [0.0, 0.0]
-        times = self.gathers + micro_batches * self.regathered, self.scatters, 1
-        for transfer, count in zip((self.gather, self.scatter, self.sum), times, strict=True):
-            if transfer:
-                links[transfer.link] += count * transfer.seconds
-        return links
+    def least_seconds(self, regathers: int, companions: int) -> float:
+        """The time of its collectives in a step, if it shares its buckets with all it can."""
+        times = self.gathers + regathers * self.regathered, self.scatters, 1
+        passages = zip((self.gather, self.scatter, self.sum), times, strict=True)
+        return sum(n * (p.seconds + p.latency_s / companions) for p, n in passages if p)
 
 
-def traffic(
-    space: Space, kind: Kind, weight: Weight, storage: Storage, cost: WeightCost
-) -> Traffic:
+def traffic(space: Space, weight: Weight, storage: Storage, cost: WeightCost) -> Traffic:
     pricer, count = space.pricer, space.micro_batches
     way = route(space.factored.atoms[weight.value], storage.layout, storage.stored, pricer.mesh)
 
-    def share(name: str, axes: tuple[int, ...], size: int) -> Transfer | None:
-        # A segment's parameters travel together, so each bears a share of the latency.
+    def share(name: str, axes: tuple[int, ...], size: int) -> Passage | None:
         if not axes or not size:
             return None
-        bucket = pricer.transfer(name, axes, size * len(kind.weights))
-        return bucket._replace(seconds=bucket.seconds / len(kind.weights))
+        # Large buffers move faster, so it is priced as its share of all the segment's weights.
+        whole, latency = (pricer.transfer(name, axes, n) for n in (int(size / weight.share), 0))
+        return Passage(
+            whole.link, axes, (whole.seconds - latency.seconds) * weight.share, latency.seconds
+        )
 
     per_use = storage.residency == "per_use"
     gathers, regathered = count if per_use else 1, per_use and weight.is_local

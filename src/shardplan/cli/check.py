@@ -1,0 +1,63 @@
+"""`shardplan check`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardplan.cli.console import Format, out, print_json
+from shardplan.cli.plan import progress
+from shardplan.errors import InputError, StalePlanError
+
+
+def command(
+    plans: Annotated[list[Path], typer.Argument(help="Plans, or folders of them.")],
+    update: Annotated[bool, typer.Option("--update", help="Rewrite the stale plans.")] = False,
+    output_format: Annotated[Format, typer.Option("--format")] = Format.text,
+) -> None:
+    """Trace each plan's model again, and say whether the plan is still true of it.
+
+    This runs the code that each config names.
+    """
+    from shardplan.plan import read_plan, write_plan
+
+    paths = [path for given in plans for path in _plans_in(given)]
+    loaded = {path: read_plan(path) for path in paths}
+
+    from shardplan.checking import check_plan
+    from shardplan.solve.planner import solve
+
+    rows: list[dict[str, Any]] = []
+    for path, plan in loaded.items():
+        with progress(quiet=True) as report:
+            verdict = check_plan(plan, path, report)
+            status = "current" if not verdict.reasons else "updated" if update else "stale"
+            if status == "updated":
+                write_plan(solve(verdict.setting, plan.source, report, plan), path)
+        rows.append(
+            {
+                "plan": str(path),
+                "status": status,
+                "reasons": verdict.reasons,
+                "notes": verdict.notes,
+            }
+        )
+        if output_format is Format.text:
+            out.print(f"{path}: {status}", style="red" if status == "stale" else "", soft_wrap=True)
+            for line in verdict.reasons + verdict.notes:
+                out.print(f"  {line}", soft_wrap=True)
+    if output_format is Format.json:
+        print_json({"plans": rows})
+    if stale := sum(row["status"] == "stale" for row in rows):
+        count = "1 plan is" if stale == 1 else f"{stale} plans are"
+        raise StalePlanError(
+            f"{count} stale. Run `shardplan check --update` and commit the result."
+        )
+
+
+def _plans_in(given: Path) -> list[Path]:
+    if not given.is_dir():
+        return [given]
+    if found := sorted(given.rglob("*.json")):
+        return found
+    raise InputError(f"The folder {given} holds no plans. Name one that has .json files.")

@@ -1,0 +1,71 @@
+"""Models whose best plan can be worked out by hand."""
+
+import torch
+from torch import nn
+
+
+class Chain(nn.Module):
+    def __init__(self, widths, activation=True, dropout=0.0, norm=False):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Sequential(
+                nn.Linear(before, after, bias=False),
+                *[nn.BatchNorm1d(after)] * norm,
+                *[nn.Tanh()] * activation,
+                *[nn.Dropout(dropout)] * bool(dropout),
+            )
+            for before, after in zip(widths, widths[1:], strict=False)
+        )
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x.square().mean()
+
+
+def inputs_of(width):
+    return lambda batch_size: {"x": torch.randn(batch_size, width)}
+
+
+narrow, wide = inputs_of(32), inputs_of(4096)
+
+
+class Corners(nn.Module):
+    """A custom backward that is not linear, detached and frozen parts, and a reused weight."""
+
+    class Clip(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.clamp(-1e-3, 1e-3)
+
+    def __init__(self):
+        super().__init__()
+        self.shared, self.frozen, self.unused = (nn.Linear(32, 32) for _ in range(3))
+        self.frozen.requires_grad_(False)
+        self.head = nn.Linear(32, 7)
+        self.register_buffer("seen", torch.zeros(32))
+
+    def forward(self, x):
+        x = self.Clip.apply(self.shared(x).tanh())
+        with torch.no_grad():
+            self.seen += x.mean(0)
+            gate = self.frozen(x).sigmoid()
+        x = self.shared(x * gate + x.detach()) + self.frozen(x)
+        x[:, :5] *= 2
+        return self.head(x).amax(1).mean() + self.head.weight.norm()
+
+
+class Noise(nn.Module):
+    """Returns its dropout mask, in a layout that the weight's pin decides."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(32, 64)
+
+    def forward(self, x):
+        kept = nn.functional.dropout(self.layer(x).exp(), 0.5)
+        return kept.sum(), kept
