@@ -2,11 +2,42 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+SCRIPT := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python
 
-.PHONY: test lint format schema
+.PHONY: demo test lint format schema plans gate zoo fuzz accuracy sweep op-table
+
+demo: $(INSTALLED)
+	$(BIN)/shardplan plan configs/llama3-8b-64xh100.toml -o out/llama3-8b-64xh100.json
+	$(BIN)/shardplan plan configs/tiny-llama-4cpu.toml -o out/tiny-llama-4cpu.json
+	$(BIN)/shardplan verify out/tiny-llama-4cpu.json
+	$(BIN)/shardplan apply out/tiny-llama-4cpu.json --steps 20 --data README.md --lr 3e-3
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest
+
+# The committed plans must be current, and no worse than at BASE.
+BASE ?= HEAD^
+gate: $(INSTALLED)
+	$(BIN)/shardplan check plans
+	if git rev-parse --quiet --verify '$(BASE)' > /dev/null; then $(BIN)/shardplan diff --base '$(BASE)' plans; fi
+
+plans: $(INSTALLED)
+	for config in configs/*.toml; do \
+		$(BIN)/shardplan plan $$config -o plans/$$(basename $$config .toml).json || exit; \
+	done
+
+zoo: $(INSTALLED)
+	ZOO=all $(SCRIPT) -m pytest tests/test_equivalence.py tests/test_models.py
+
+fuzz: $(INSTALLED)
+	DRAWS=1000 $(SCRIPT) -m pytest tests/test_random_graphs.py
+
+accuracy: $(INSTALLED)
+	$(SCRIPT) benchmarks/op_accuracy.py
+	$(SCRIPT) benchmarks/memory_accuracy.py
+	$(SCRIPT) benchmarks/dry_runs.py
+	$(SCRIPT) benchmarks/collectives.py
+	$(SCRIPT) benchmarks/ranking.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -28,10 +59,8 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --quiet -e ".[hf,dev]"
 	touch $@
 
-.PHONY: sweep op-table
-
 sweep: $(INSTALLED)
-	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m sweep
+	$(SCRIPT) -m sweep
 
 op-table: $(INSTALLED)
-	PYTHONPATH=tests $(BIN)/python -m sweep.op_table
+	$(SCRIPT) -m sweep.op_table

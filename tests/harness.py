@@ -61,22 +61,22 @@ def plan_for(config, random=None):
 _BUILT = {}
 
 
-def sharded(plan, seed=0):
+def sharded(plan, seed=0, traced=None):
     """On a rank: the plan's model sharded, an unsharded copy, and where they came from."""
     source = ModelSource(plan.config, DIRECTORY)
     key = _what_is_traced(plan.config), seed
     if key not in _BUILT:
         _BUILT.clear()
         model = source.build_random(seed)
-        _BUILT[key] = model, trace_as_planned(model, plan, source.loss)
+        _BUILT[key] = model, traced or trace_as_planned(model, plan, source.loss)
     model, traced = _BUILT[key]
     return shard(copy.deepcopy(model), plan, traced, source.loss), copy.deepcopy(model), source
 
 
-def _compare(plans):
+def _compare(plans, traces):
     found = []
-    for plan in plans:
-        model, reference, source = sharded(plan)
+    for plan, traced in zip(plans, traces, strict=True):
+        model, reference, source = sharded(plan, traced=traced)
         batch = source.make_batch(plan.config.batch.global_size, plan.config.batch.seq_len)
         results = sharded_step(model, batch)
         expected = unsharded_step(reference, reference_batches(model, batch), source.loss)
@@ -87,7 +87,8 @@ def _compare(plans):
 
 def errors_of(*plans):
     """Per plan, the largest error of each kind on any rank."""
-    ranks = on_ranks(plans[0].config.cluster.devices, _compare, plans)
+    traces = [setting_for(plan.config).trace for plan in plans]
+    ranks = on_ranks(plans[0].config.cluster.devices, _compare, plans, traces)
     return [
         [max(kind, key=lambda d: d.error) for kind in zip(*per_rank, strict=True)]
         for per_rank in zip(*ranks, strict=True)

@@ -1,5 +1,7 @@
 """Models whose best plan can be worked out by hand."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 
@@ -14,7 +16,7 @@ class Chain(nn.Module):
                 *[nn.Tanh()] * activation,
                 *[nn.Dropout(dropout)] * bool(dropout),
             )
-            for before, after in zip(widths, widths[1:], strict=False)
+            for before, after in pairwise(widths)
         )
 
     def forward(self, x):

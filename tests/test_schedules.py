@@ -14,7 +14,8 @@ from shardplan.runtime.host import HostMemory
 def step_of(plan, link=None):
     model, _, source = sharded(plan)
     if link:
-        model._shardplan.host = lambda host=HostMemory(link): host
+        host = HostMemory(link)
+        model._shardplan.host = lambda: host
     batch = source.make_batch(plan.config.batch.global_size, plan.config.batch.seq_len)
     torch.manual_seed(5)
     return sharded_step(model, batch), torch.rand(3)

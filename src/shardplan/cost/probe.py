@@ -71,7 +71,7 @@ class Profiler:
 
 
 def _most_split(strategy: Strategy) -> Strategy:
-    """The strategy that runs the same kernel with most factors split, each on an axis of its own."""
+    """The strategy with the same kernel and most factors split, each on an axis of its own."""
     signature, kernel = strategy.signature, strategy.call[0]
     splits = {factor: (factor,) for factor, axes in enumerate(strategy.splits) if axes}
     for factor in range(len(signature.sizes)):

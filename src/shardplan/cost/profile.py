@@ -18,8 +18,7 @@ class Amount(NamedTuple):
         return amount
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(NamedTuple):
     kind: str
     dtype: str
     traffic: tuple[Amount, ...]

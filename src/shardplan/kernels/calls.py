@@ -16,7 +16,15 @@ Objects = Mapping[str, Any]
 
 
 def function_for(name: str, objects: Objects) -> Callable[..., Any]:
+    if name == "aten.lstm.input":
+        return _lstm
     return objects[name].apply if name in objects else _operator(name)
+
+
+def _lstm(*args: Any, **kwargs: Any) -> Any:
+    # oneDNN's kernel saves a workspace whose size cannot be known without running it.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        return torch.ops.aten.lstm.input(*args, **kwargs)
 
 
 @cache

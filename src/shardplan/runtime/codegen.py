@@ -16,7 +16,7 @@ from shardplan.kernels.calls import Objects, arrange, function_for, named_object
 from shardplan.program.lower import Body, Compute, Convert, Instruction, Program, Stage
 from shardplan.spmd.batching import VALUE_ARGUMENTS
 from shardplan.spmd.layout import real_axes
-from shardplan.torch_private import schema
+from shardplan.torch_private import OpOverload, schema
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,8 @@ class _Writer:
         if op.random:
             yield f"frame.seed({instruction.place[0]}, {strategy.axes})"
         targets, call = _names(instruction.outputs), called(function, *arguments)
-        plain = len(op.outputs) == 1 and _returns_one_tensor(self.namespace[function], name)
+        plain = len(op.outputs) == 1 and name not in self._objects
+        plain = plain and _returns_one_tensor(self.namespace[function])
         statement = f"{targets} = {call}" if plain else f"[{targets}] = tensors_in({call})"
         yield f"{statement}  # {self._graph.names[self._start + instruction.place[0]]!a}"
         for tensor, kind in zip(instruction.outputs, op.outputs, strict=True):
@@ -140,10 +141,8 @@ class _Writer:
         return "frame.device" if argument.name == "device" else argument.name
 
 
-def _returns_one_tensor(function: Any, name: str) -> bool:
-    if name.startswith(("shardplan.", "function.")):
-        return False
-    return [str(result.type) for result in schema(function).returns] == ["Tensor"]
+def _returns_one_tensor(function: Any) -> bool:
+    return isinstance(function, OpOverload) and [str(result.type) for result in schema(function).returns] == ["Tensor"]
 
 
 def _over_step(argument: Any) -> Any:

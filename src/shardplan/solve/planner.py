@@ -58,8 +58,7 @@ def solve(
             search.offer(seed.priced)
         search.over_meshes(shapes)
         if search.best and not config.search.mesh and not pins and _waits_for_network(search.best):
-            if finer := refinements(search.best.decisions.mesh, config.cluster.devices_per_node):
-                search.over_meshes(finer)
+            search.over_meshes(refinements(search.best.decisions.mesh, config.cluster.devices_per_node))
     if search.best is None or not search.best.fits:
         raise NoPlanFitsError(_shortfall(setting, search))
     best = search.best
@@ -81,7 +80,7 @@ def _waits_for_network(priced: Priced) -> bool:
 
 
 def _repriced(setting: Setting, earlier: Plan, pins: Pins) -> Priced | None:
-    """An earlier plan's decisions on today's graph, if the config still allows them and they fit."""
+    """An earlier plan's decisions on today's graph, if they are still allowed and still fit."""
     old, new, mesh = earlier.config, setting.config, tuple(earlier.mesh.shape)
     same_rules = (old.search, old.recipe, old.cluster.devices) == (
         new.search,

@@ -84,7 +84,7 @@ class Search:
                 refusals.append(refusal)
             else:
                 ladders.append([partial(self._space, mesh, count) for count in counts])
-        if not ladders:
+        if refusals and not ladders:
             raise refusals[-1]
         self._run(ladders)
 
@@ -130,9 +130,8 @@ class Search:
             least, number, rung, bounds = heapq.heappop(waiting)
             if bounds is None:
                 space = ladders[number][rung]()
-                self._progress(
-                    f"Searching: mesh {list(space.pricer.mesh)}, {space.micro_batches} micro-batches"
-                )
+                mesh, count = list(space.pricer.mesh), space.micro_batches
+                self._progress(f"Searching: mesh {mesh}, {count} micro-batches")
                 bounds = Bounds(space, self._cutoff)
                 self._effort -= bounds.effort
                 heapq.heappush(waiting, (max(least, bounds.seconds), number, rung, bounds))
