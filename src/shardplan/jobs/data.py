@@ -68,7 +68,7 @@ def _tokens(source: ModelSource, model: Any, text: str) -> Tensor:
     if (largest := max(ids, default=0)) >= vocabulary:
         unit = "The model has no tokenizer, and the text's bytes"
         raise InputError(
-            f"{unit if tokenizer is None else 'The tokens of the text'} go up to {largest}, but its "
-            f"vocabulary has {vocabulary} entries. Raise model.args.vocab_size and plan again."
+            f"{unit if tokenizer is None else 'The tokens of the text'} go up to {largest}, but "
+            f"its vocabulary has {vocabulary} entries. Raise model.args.vocab_size and plan again."
         )
     return torch.tensor(ids, dtype=torch.int32)

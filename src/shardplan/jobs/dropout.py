@@ -1,5 +1,6 @@
 """Turns dropout off, in a traced graph and in eager code, so that two runs can be compared."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -23,14 +24,24 @@ _RATES = {
 
 def without_dropout(traced: Trace) -> Trace:
     """The same graph with every rate at zero, or `traced` itself if it has no dropout."""
-    graph, zeroed = traced.graph, cache(_zeroed)
+    graph = traced.graph
     for node, name in zip(graph.nodes, graph.names, strict=True):
-        if node.op.random and not node.op.is_function and _rate_name(node.op) is None:
+        if node.op.random and not is_users(node.op) and _rate_name(node.op) is None:
             raise InputError(
                 f"{name} draws random numbers, which differ between a sharded and an unsharded "
                 "run, so the two cannot be compared. verify turns off dropout only; turn this off "
                 "in model.args, and verify a plan for that model."
             )
+    return with_zero_rates(traced, lambda op: not is_users(op))
+
+
+def is_users(op: Op) -> bool:
+    """A custom op or Function, which the tracer takes for random as it cannot look inside."""
+    return not op.name.startswith(("aten.", "prims.", "shardplan."))
+
+
+def with_zero_rates(traced: Trace, chosen: Callable[[Op], bool]) -> Trace:
+    graph, zeroed = traced.graph, cache(lambda op: _zeroed(op) if chosen(op) else op)
     if all(zeroed(node.op) is node.op for node in graph.nodes):
         return traced
     nodes = [replace(node, op=zeroed(node.op)) for node in graph.nodes]

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from shardplan.jobs.outcome import FOLDER_VARIABLE, Failure, JobFailedError, Out
 from shardplan.jobs.peers import Peers
 from shardplan.jobs.topology import Topology
 
+_RANK = "--no-python", sys.executable, "-u", "-P", "-m", "shardplan.jobs.rank"
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
 
 
@@ -33,7 +35,7 @@ def launch(
         environment = {**_defaults(topology), **os.environ, **variables, FOLDER_VARIABLE: folder}
         command = [*topology.torchrun_arguments(), f"--log-dir={folder}/torchrun"]
         with mock.patch.dict(os.environ, environment), _as_agent():
-            failure = _run([*command, "-m", "shardplan.jobs.rank"], topology, outcomes)
+            failure = _run([*command, *_RANK], topology, outcomes)
         if failure:
             raise JobFailedError(failure.message, failure.status)
         return outcomes.read("result")

@@ -14,6 +14,9 @@ from shardplan.plan.names import family
 
 Work = Literal["script", "train", "verify"]
 
+LARGEST_WHOLE_MODEL = 4 * GIB
+"""The built-in loop builds a model with more fp32 bytes than this shard by shard."""
+
 _PROCESS_BYTES = GIB // 2
 _RANKS_PER_CORE, _FEWEST_RANKS = 2, 8
 _CORE_FLOPS = 3e10
@@ -67,8 +70,8 @@ def _check_gpus(plan: Plan, path: Path, gpus: tuple[int, ...], work: Work) -> No
     cluster, smallest = plan.config.cluster, min(gpus)
     if smallest < _SAME_MEMORY * cluster.memory:
         raise InputError(
-            f"The plan is for devices of {format_bytes(cluster.memory)} ({cluster.device}), but GPU "
-            f"{gpus.index(smallest)} has {format_bytes(smallest)}. Plan again with this GPU's "
+            f"The plan is for devices of {format_bytes(cluster.memory)} ({cluster.device}), but "
+            f"GPU {gpus.index(smallest)} has {format_bytes(smallest)}. Plan again with this GPU's "
             f"cluster.device, or with --set cluster.memory={smallest // 2**20}MiB."
         )
     needed = plan.estimate.peak_memory_bytes + _reference_bytes(plan)
@@ -81,9 +84,10 @@ def _problem_on_cpus(plan: Plan, ranks: int, work: Work, machine: Machine) -> st
     most_ranks = max(_RANKS_PER_CORE * machine.cores, _FEWEST_RANKS)
     if ranks > most_ranks:
         return f"it needs {ranks} ranks here, and {machine.cores} cores can run {most_ranks}"
-    # To verify, each rank builds the whole model, and gathers whole results.
-    copies = 6 if work == "verify" else 0
-    each = _PROCESS_BYTES + plan.estimate.peak_memory_bytes + copies * _weight_bytes(plan)
+    # To verify, each rank also gathers whole results, and compares them in fp64.
+    whole = work == "train" and weight_bytes(plan) <= LARGEST_WHOLE_MODEL
+    copies = 6 if work == "verify" else int(whole)
+    each = _PROCESS_BYTES + plan.estimate.peak_memory_bytes + copies * weight_bytes(plan)
     needed = ranks * each + (_reference_bytes(plan) if work == "verify" else 0)
     if needed > machine.memory:
         return (
@@ -96,7 +100,8 @@ def _problem_on_cpus(plan: Plan, ranks: int, work: Work, machine: Machine) -> st
     return None
 
 
-def _weight_bytes(plan: Plan) -> int:
+def weight_bytes(plan: Plan) -> int:
+    """Of the whole model in fp32."""
     repeats = {family(name): cost.repeats for name, cost in plan.estimate.modules.items()}
     sizes = {family(name): math.prod(entry.shape) for name, entry in plan.parameters.items()}
     return 4 * sum(size * repeats.get(name.rpartition(".")[0], 1) for name, size in sizes.items())
@@ -108,7 +113,7 @@ def _reference_bytes(plan: Plan) -> int:
     pieces = plan.config.cluster.devices * plan.micro_batches
     widening = 1 if plan.config.train.precision == "fp32" else 2
     kept = memory.activations + plan.estimate.host_memory_bytes
-    return 4 * _weight_bytes(plan) + widening * pieces * kept
+    return 4 * weight_bytes(plan) + widening * pieces * kept
 
 
 def _refuse(plan: Plan, path: Path, work: Work, problem: str) -> NoReturn:
@@ -139,7 +144,7 @@ def _smaller_settings(plan: Plan) -> list[str]:
         "recipe": config.recipe,
     }
     settings += [f"{key}=" for key, value in fixed.items() if value]
-    if not config.model.factory and _weight_bytes(plan) > GIB // 4:
+    if not config.model.factory and weight_bytes(plan) > GIB // 4:
         depth = next((key for key in ("n_layer", "num_layers") if key in config.model.args), None)
         settings.append(f"model.args.{depth or 'num_hidden_layers'}=2")
         for key, most in {"vocab_size": 1024, "intermediate_size": 1024}.items():

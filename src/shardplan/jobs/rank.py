@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from shardplan.errors import ShardplanError
@@ -71,7 +72,10 @@ def _failure(error: BaseException, rank: int, is_users: bool) -> Failure:
     if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
         message = f"Rank {rank} was waiting for another rank, which has ended or cannot be reached."
         return Failure(message, 1, now, is_consequence=True)
-    text = "".join(traceback.format_exception(error)).rstrip()
+    frames = error.__traceback__
+    while is_users and frames and _is_launch_code(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if is_users:
         return Failure(f"Rank {rank} failed.\n{text}", 1, now)
     if type(error).__name__ in ("MemoryError", "OutOfMemoryError"):
@@ -80,17 +84,14 @@ def _failure(error: BaseException, rank: int, is_users: bool) -> Failure:
     return Failure(f"Rank {rank} failed.\n{text}\n{advice}", 70, now)
 
 
+def _is_launch_code(file: str) -> bool:
+    return file.endswith(("runpy>", "runpy.py")) or Path(file).parent == Path(__file__).parent
+
+
 def _end_with(launcher: int) -> None:
     """A launcher that is killed outright cannot end its ranks."""
-    try:
-        while True:
-            parent = os.getppid()
-            os.kill(launcher, 0)
-            time.sleep(1)
-            if os.getppid() != parent:
-                break
-    except ProcessLookupError:
-        pass
+    while os.getppid() == launcher:
+        time.sleep(1)
     os._exit(1)
 
 

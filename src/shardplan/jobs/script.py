@@ -28,9 +28,9 @@ def python_command(words: list[str]) -> list[str]:
 def run(command: list[str]) -> None:
     if command[0] == "-m":
         sys.argv = command[1:]
-        sys.path[0] = os.getcwd()
+        sys.path.insert(0, os.getcwd())
         runpy.run_module(command[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv = command
-        sys.path[0] = str(Path(command[0]).resolve().parent)
+        sys.path.insert(0, str(Path(command[0]).resolve().parent))
         runpy.run_path(command[0], run_name="__main__")

@@ -71,7 +71,7 @@ def ranks_per_node(flags: Flags, nodes: int, devices: int) -> int:
     if nodes * each != devices:
         raise InputError(
             f"The plan is for {devices} devices, but this launch has {nodes} x {each} ranks "
-            "(nodes x ranks per node). Change --nnodes or --nproc-per-node, or plan for this cluster."
+            "(nodes x ranks per node). Change --nnodes or --nproc-per-node, or plan again."
         )
     return each
 

@@ -13,12 +13,14 @@ import torch.distributed as dist
 
 from shardplan.errors import InputError
 from shardplan.jobs.data import synthetic_batches, text_batches
+from shardplan.jobs.machine import LARGEST_WHOLE_MODEL, weight_bytes
 from shardplan.jobs.steps import Trainer, measured_costs
 from shardplan.models import ModelSource
 from shardplan.models.hf_config import silenced
 from shardplan.plan import read_plan
 from shardplan.runtime.apply import config_directory, shard, trace_as_planned
 from shardplan.runtime.ranks import Ranks, join
+from shardplan.runtime.tensor_files import find_tensors
 
 
 def run(
@@ -30,14 +32,22 @@ def run(
     speaks = dist.get_rank() == 0
     with _one_download_per_node(ranks):
         weights = source.pretrained_weights()
-        model = source.build_pretrained(seed) if weights else source.build_random(seed)
+        # The plan has no say in this, so that a seed gives the same weights under every plan.
+        in_shards = weight_bytes(plan) > LARGEST_WHOLE_MODEL
+        if in_shards:
+            model = source.build_meta()
+            if weights:
+                find_tensors(weights)
+        else:
+            model = source.build_pretrained(seed) if weights else source.build_random(seed)
         batches = (
             text_batches(source, model, data, seed) if data else synthetic_batches(source, seed)
         )
     with silenced():
         traced = trace_as_planned(model, plan, source.loss)
-    trainer = Trainer(shard(model, plan, traced, source.loss), plan, learning_rate)
     torch.manual_seed(seed)
+    sharded = shard(model, plan, traced, source.loss, weights=weights if in_shards else None)
+    trainer = Trainer(sharded, plan, learning_rate)
     times, peak = [], 0
     with ExitStack() as stack:
         lines = stack.enter_context(_open_log(log)) if log and speaks else None

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardplan.errors import InputError
-from shardplan.jobs.dropout import NoDropout, without_dropout
+from shardplan.graph.ir import Graph
+from shardplan.jobs.dropout import NoDropout, is_users, without_dropout
 from shardplan.jobs.steps import Trainer, measured_costs
 from shardplan.models import ModelSource
 from shardplan.models.hf_config import silenced
@@ -57,7 +58,10 @@ def verify(plan: Plan, source: ModelSource, seed: int = 0) -> dict[str, Any]:
         checks = [_replicas_check(found, ranks)]
         if dist.get_rank() == 0:
             parts = reference_batches(model, batch)
+            state = _random_state(ranks.device)
             checks = _reference_checks(found, source, seed, parts, ranks.device) + checks
+            if not all(c["passed"] for c in checks) and state != _random_state(ranks.device):
+                _refuse_users_random_ops(traced.graph)
     del found
     if steady is not traced:
         model = shard(_build(source, seed), plan, traced, source.loss)
@@ -87,6 +91,19 @@ def _build(source: ModelSource, seed: int) -> nn.Module:
     return model
 
 
+def _random_state(device: torch.device) -> list[int]:
+    on_gpu = device.type == "cuda"
+    return (torch.cuda.get_rng_state(device) if on_gpu else torch.get_rng_state()).tolist()
+
+
+def _refuse_users_random_ops(graph: Graph) -> None:
+    if kinds := sorted({node.op.kind for node in graph.nodes if is_users(node.op)}):
+        raise InputError(
+            f"The model draws random numbers, probably in {' or '.join(kinds)}, so a sharded and "
+            "an unsharded run cannot be compared. Turn that off, and verify a plan for that model."
+        )
+
+
 def _reference_checks(
     found: Results, source: ModelSource, seed: int, batches: list[Any], device: torch.device
 ) -> list[dict[str, Any]]:
@@ -101,8 +118,8 @@ def _reference_checks(
     expected, precision = reference("fp32"), source.config.train.precision
     if not all(loss is not None and loss.isfinite() for loss in expected["loss"].values()):
         raise InputError(
-            "The unsharded model's loss is not finite on this batch, so there is nothing to compare "
-            "with. Check model.inputs, or try another --seed."
+            "The unsharded model's loss is not finite on this batch, so there is nothing to "
+            "compare with. Check model.inputs, or try another --seed."
         )
     errors = differences(found, expected)
     if precision == "fp32":

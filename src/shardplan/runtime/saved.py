@@ -23,7 +23,7 @@ Origin = tuple[int, int]
 
 
 class Box:
-    __slots__ = ("__weakref__", "geometry", "source", "tensor")
+    __slots__ = ("__weakref__", "device", "geometry", "source", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Tensor | None = tensor.detach()
@@ -32,11 +32,12 @@ class Box:
     def empty(self) -> None:
         tensor: Any = self.tensor
         self.geometry = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        self.device = tensor.device  # A fake tensor's storage is on another one.
         self.tensor = None
 
     def fill(self, storage: UntypedStorage) -> None:
         dtype, *geometry = self.geometry
-        self.tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)
+        self.tensor = torch.empty(0, dtype=dtype, device=self.device).set_(storage, *geometry)
 
     def open(self) -> Tensor:
         if self.tensor is None and self.source:

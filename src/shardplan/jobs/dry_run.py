@@ -1,0 +1,182 @@
+"""Runs rank 0's lowered step on fake tensors and a fake process group, at any cluster size."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardplan.errors import InputError
+from shardplan.graph.sizes import BATCH
+from shardplan.jobs.dropout import with_zero_rates
+from shardplan.jobs.meter import local, peak_bytes, training_state
+from shardplan.jobs.steps import planned_optimizer
+from shardplan.models import ModelSource
+from shardplan.models.hf_config import silenced
+from shardplan.plan import Plan
+from shardplan.runtime.apply import config_directory, trace_as_planned
+from shardplan.runtime.batches import Batch
+from shardplan.runtime.engine import Engine, Variant
+from shardplan.runtime.host import HostMemory, Wait
+from shardplan.runtime.materialize import owners, replace_parameter, shard_slices
+from shardplan.runtime.ranks import Ranks
+from shardplan.spmd.layout import Axes
+from shardplan.torch_private import (
+    NEEDS_VALUES,
+    FakeTensorMode,
+    fake_process_group,
+    without_dispatch_modes,
+)
+from shardplan.trace.stand_ins import stored_dtype
+from shardplan.trace.tracer import Trace
+
+Tally = Counter[tuple[str, Axes]]
+
+
+def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str, Any]:
+    source, cluster = ModelSource(plan.config, config_directory(plan, path)), plan.config.cluster
+    progress("Tracing")
+    model = source.build_meta()
+    with silenced():
+        traced = trace_as_planned(model, plan, source.loss)
+    progress("Running one step")
+    with fake_process_group(cluster.devices):
+        ranks = Ranks(tuple(plan.mesh.shape), torch.device("cpu"))
+        ranks.is_gloo = cluster.is_cpu
+        traced = traced if cluster.is_cpu else _as_on_cuda(traced)
+        engine = _CountingEngine(model, plan, traced, source.loss, ranks)
+        try:
+            peak = _metered_step(engine, FakeTensorMode(allow_non_fake_inputs=True))
+        except NEEDS_VALUES as error:
+            raise InputError(
+                f"The step needs the values of tensors ({error}), which a dry run does not have. "
+                "Use `shardplan verify` on a smaller plan."
+            ) from None
+    calls, sizes = ranks.calls - engine.label_calls, ranks.bytes - engine.label_bytes
+    collectives = _beside_the_plan(plan, calls, sizes)
+    pairs = [each[key] for each in collectives for key in ("count", "bytes")]
+    return {
+        "ranks": cluster.devices,
+        "peak_memory_bytes": {"measured": peak, "estimated": plan.estimate.peak_memory_bytes},
+        "collectives_match": all(pair["measured"] == pair["estimated"] for pair in pairs),
+        "collectives": collectives,
+        "label_counts": [
+            {"kind": kind, "axes": [*axes], "count": count, "bytes": engine.label_bytes[kind, axes]}
+            for (kind, axes), count in engine.label_calls.items()
+        ],
+    }
+
+
+class _CountingEngine(Engine):
+    """Tells the collectives that count a step's labels from those of the program."""
+
+    label_calls: Tally
+    label_bytes: Tally
+
+    def _counts(self, variant: Variant, batch: Batch) -> dict[int, Tensor]:
+        calls, sizes = self.ranks.calls.copy(), self.ranks.bytes.copy()
+        counts = super()._counts(variant, batch)
+        self.label_calls, self.label_bytes = self.ranks.calls - calls, self.ranks.bytes - sizes
+        return counts
+
+
+def _metered_step(engine: Engine, mode: FakeTensorMode) -> int:
+    engine.host = cache(lambda: HostMemory(_FakeLink(mode)))
+    with mode:
+        _give_fake_shards(engine)
+        batch = _fake_batch(engine)
+        weights = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
+        # On plain shards, the optimizer is spared DTensor's own trial runs on whole fake tensors.
+        shards = [local(weight).requires_grad_() for weight in weights]
+        optimizer = planned_optimizer(
+            engine.plan, shards, lr=1e-4, foreach=not engine.plan.config.cluster.is_cpu
+        )
+        for shard in shards:
+            shard.grad = torch.empty_like(shard)
+        optimizer.step()
+        optimizer.zero_grad()
+
+        def step() -> None:
+            engine.run_step(batch, stand_in=True)
+            for shard, weight in zip(shards, weights, strict=True):
+                shard.grad = None if weight.grad is None else local(weight.grad)
+            optimizer.step()
+
+        return peak_bytes(step, training_state(engine.model, optimizer))
+
+
+def _give_fake_shards(engine: Engine) -> None:
+    ranks, precision = engine.ranks, engine.plan.config.train.precision
+    for name, places in owners(engine.model).items():
+        whole, stored = getattr(*places[0]), engine.planned.decisions.parameters[name].stored
+        shape = [part.stop - part.start for part in shard_slices(whole.shape, stored, ranks)]
+        shard = torch.empty(shape, dtype=stored_dtype(whole.dtype, precision))
+        replace_parameter(places, shard, stored, ranks)
+    for module in engine.model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+
+
+def _fake_batch(engine: Engine) -> Batch:
+    """What the ranks would agree on for a full batch of the planned length."""
+    inputs = engine.planned.trace.inputs
+    lengths = {name: size for name, size in inputs.sizes.items() if name != BATCH}
+    sizes: dict[Any, int] = {**lengths, BATCH: engine.step_rows}
+    tensors = {
+        name: torch.empty([sizes.get(dim) or int(dim) for dim in each.shape], dtype=each.dtype)
+        for name, each in inputs.tensors.items()
+    }
+    shares = [engine.step_rows] * engine.replicas
+    return Batch(inputs.arguments, tensors, lengths, lengths, shares, seed=0)
+
+
+class _FakeLink:
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._mode = mode
+
+    def allocate(self, size: int) -> Tensor:
+        # The meter must not take the host's memory for the device's.
+        with without_dispatch_modes():
+            return self._mode.from_tensor(torch.empty(size, dtype=torch.uint8, device="meta"))
+
+    def copy(self, target: Tensor, source: Tensor) -> Wait:
+        return lambda: None
+
+
+def _as_on_cuda(traced: Trace) -> Trace:
+    """Put in CPU ops that allocate and save what CUDA's kernels do."""
+    kernels = {"aten.dropout.default": _fused_dropout, "aten.rms_norm.default": _fused_rms_norm}
+    objects = {name: SimpleNamespace(apply=kernel) for name, kernel in kernels.items()}
+    # CUDA's fused attention redraws its dropout mask; the CPU would store s x s of them.
+    flash = with_zero_rates(traced, lambda op: "dropout_p" in op.args)
+    return replace(flash, objects=traced.objects | objects)
+
+
+def _fused_dropout(tensor: Tensor, rate: float, train: bool) -> Tensor:
+    return torch.native_dropout(tensor, rate, train)[0]
+
+
+def _fused_rms_norm(tensor: Tensor, shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
+    """It saves its input and one statistic a row, as layer norm does."""
+    return nn.functional.layer_norm(tensor, shape, weight)
+
+
+def _beside_the_plan(plan: Plan, calls: Tally, sizes: Tally) -> list[dict[str, Any]]:
+    planned = {(each.kind, tuple(each.axes)): each for each in plan.estimate.collectives}
+    rows = []
+    for key in sorted({*calls, *planned}):
+        each = planned.get(key)  # type: ignore[arg-type]
+        rows.append(
+            {
+                "kind": key[0],
+                "axes": list(key[1]),
+                "count": {"measured": calls[key], "estimated": each.count if each else 0},
+                "bytes": {"measured": sizes[key], "estimated": each.bytes if each else 0},
+            }
+        )
+    return rows
