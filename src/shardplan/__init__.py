@@ -8,6 +8,8 @@ from shardplan.errors import InputError, NoPlanFitsError, ShardplanError, StaleP
 if TYPE_CHECKING:
     from shardplan.ops import TensorSpec, check_rule, infer_sharding, register_rule
     from shardplan.runtime.apply import apply
+    from shardplan.runtime.checkpoint import load, save
+    from shardplan.runtime.export import export
 
 __all__ = [
     "InputError",
@@ -18,13 +20,18 @@ __all__ = [
     "TraceError",
     "apply",
     "check_rule",
+    "export",
     "infer_sharding",
+    "load",
     "register_rule",
+    "save",
 ]
 
 # Loaded on first use, so that `shardplan diff` never waits for torch.
 _HOMES = {
     "apply": "shardplan.runtime.apply",
+    "export": "shardplan.runtime.export",
+    **dict.fromkeys(["load", "save"], "shardplan.runtime.checkpoint"),
     **dict.fromkeys(
         ["TensorSpec", "check_rule", "infer_sharding", "register_rule"], "shardplan.ops"
     ),

@@ -7,7 +7,11 @@ from unittest import mock
 
 import torch
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["FakeTensorMode", "OpOverload", "TorchDispatchMode"]
@@ -122,6 +126,58 @@ def intercept_functions(intercept: Callable[..., Any]) -> Iterator[None]:
 
     with mock.patch.object(base, "apply", classmethod(apply)):
         yield
+
+
+DDP_FIRST_LOOKUP = "_ddp_params_and_buffers_to_ignore"
+NON_FINITE_CHECK = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+
+
+def handle_dtensor_op(op: OpOverload, handler: Callable[..., Any]) -> None:
+    """Have `handler(stock, *args)` run an op that DTensor itself treats as a special case."""
+    from torch.distributed.tensor import DTensor
+
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    stock = handlers[op]
+    handlers[op] = lambda call, args, kwargs: handler(lambda: stock(call, args, kwargs), *args)
+
+
+def all_gather_within(group: Any, rows: list[torch.Tensor], own: torch.Tensor, wait: Any) -> None:
+    """An all-gather with a timeout of its own."""
+    options: Any = torch._C._distributed_c10d.AllgatherOptions()
+    options.timeout = wait
+    group.allgather([rows], [own], options).wait()
+
+
+def hook_count(module: torch.nn.Module) -> int:
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks)
+
+
+NEEDS_VALUES = DataDependentOutputException, DynamicOutputShapeException
+"""What an op raises when fake tensors are not enough for it."""
+
+
+class FreeingFakeMode(FakeTensorMode):
+    """Fake storages die when real ones would. torch's own cache keeps each one given to `set_`."""
+
+    def dispatch(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if func.overloadpacket is not torch.ops.aten.set_:
+            return super().dispatch(func, *args, **kwargs)
+        with mock.patch.object(self, "cache_enabled", False):
+            return super().dispatch(func, *args, **kwargs)
+
+
+@contextmanager
+def fake_process_group(world_size: int) -> Iterator[None]:
+    """Be rank 0 of a group whose collectives do nothing, and take fake tensors."""
+    import torch.distributed._tools.fake_collectives
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 class SymbolTable:

@@ -1,19 +1,24 @@
 """`shardplan.apply`: checks that a model is the planned one, and shards it."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from shardplan.errors import InputError, StalePlanError, TraceError
 from shardplan.models import load_loss
 from shardplan.plan import Plan, read_plan
 from shardplan.plan.names import Lookup
 from shardplan.program.binding import first_difference, parameter_difference
+from shardplan.runtime.agreement import first_disagreement, together
+from shardplan.runtime.batches import checksum
 from shardplan.runtime.engine import Engine
+from shardplan.runtime.guards import Snapshot
 from shardplan.runtime.materialize import materialize
 from shardplan.runtime.model import ShardedModel, sharded_class
 from shardplan.runtime.ranks import join
@@ -23,21 +28,52 @@ from shardplan.trace.tracer import LossFunction, Trace, trace
 PLAN_VARIABLE = "SHARDPLAN_PLAN"
 
 
-def apply(model: nn.Module, plan: str | os.PathLike[str] | None = None) -> ShardedModel:
+def apply(
+    model: nn.Module,
+    plan: str | os.PathLike[str] | None = None,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    fresh: Collection[str] = (),
+) -> ShardedModel:
     """Shard `model` in place as `plan` says, and return it. Every rank calls this.
+
+    A model with real tensors starts from rank 0's. A model on the meta device gets only this
+    rank's shards, from `weights` or from its own initialisation under rank 0's seed.
 
     Args:
         plan: the plan's path. Under `shardplan apply PLAN -- SCRIPT` it may be left out.
+        weights: a folder of safetensors, one such file, or a Hugging Face hub id.
+        fresh: names or globs of the tensors not to take from `weights`, such as a new head's.
 
     Raises:
-        StalePlanError: if the model is not the one that the plan was made for.
+        StalePlanError: on every rank, if any rank's model is not the planned one.
     """
     path = plan or os.environ.get(PLAN_VARIABLE)
     if not path:
         raise InputError("Pass the plan's path, or launch with `shardplan apply PLAN -- SCRIPT`.")
-    loaded = read_plan(path)
-    loss = load_loss(loaded.config, config_directory(loaded, path))
-    return shard(model, loaded, trace_as_planned(model, loaded, loss), loss)
+    loaded = _agreed_plan(path)
+    with together(join(tuple(loaded.mesh.shape), loaded.config.cluster.is_cpu)):
+        loss = load_loss(loaded.config, config_directory(loaded, path))
+        traced = trace_as_planned(model, loaded, loss)
+    return shard(model, loaded, traced, loss, weights=weights, fresh=fresh)
+
+
+def _agreed_plan(path: str | os.PathLike[str]) -> Plan:
+    """Ranks with different meshes would hang in making their groups, so this comes first."""
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1:
+        return read_plan(path)
+    try:
+        plan = read_plan(path)
+    except InputError:
+        with together(join((size,), on_cpu=False)):
+            raise
+    everyone = join((size,), plan.config.cluster.is_cpu)
+    with together(everyone):
+        digest = hashlib.sha256(plan.model_dump_json(exclude={"source"}).encode()).hexdigest()
+    if difference := first_disagreement(everyone, {"the plan's hash": digest[:12]}):
+        raise InputError(f"The ranks hold different plans: {difference}. Copy one to every node.")
+    return plan
 
 
 def config_directory(plan: Plan, path: str | os.PathLike[str]) -> Path:
@@ -67,14 +103,48 @@ def trace_as_planned(model: nn.Module, plan: Plan, loss: LossFunction | None) ->
     return traced
 
 
-def shard(model: nn.Module, plan: Plan, traced: Trace, loss: LossFunction | None) -> ShardedModel:
+def shard(
+    model: nn.Module,
+    plan: Plan,
+    traced: Trace,
+    loss: LossFunction | None,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    fresh: Collection[str] = (),
+) -> ShardedModel:
     ranks = join(tuple(plan.mesh.shape), plan.config.cluster.is_cpu)
-    engine = Engine(model, plan, traced, loss, ranks)
+    with together(ranks):
+        _refuse_meta_constants(model, traced)
+        engine = Engine(model, plan, traced, loss, ranks)
+    sums = {f"the checksum of {name}": checksum({name: t}) for name, t in traced.constants.items()}
+    if difference := first_disagreement(ranks, sums):
+        raise InputError(
+            f"The model reads a tensor that is neither a parameter nor a buffer, and {difference}. "
+            "Register it as a buffer, and all ranks get rank 0's."
+        )
     stored = {name: kept.stored for name, kept in engine.planned.decisions.parameters.items()}
-    materialize(model, stored, ranks, plan.config.train.precision)
+    source = None if weights is None else os.fspath(weights)
+    patterns = [fresh] if isinstance(fresh, str) else fresh
+    materialize(model, stored, ranks, plan.config.train.precision, source, patterns)
     model.__class__ = cast(Any, sharded_class(type(model)))
     model._shardplan = cast(Any, engine)
+    model._as_sharded = cast(Any, Snapshot(model))
     return cast(ShardedModel, model)
+
+
+def _refuse_meta_constants(model: nn.Module, traced: Trace) -> None:
+    if any(tensor.is_meta for tensor in traced.constants.values()):
+        names = [
+            f"{path}.{key}".lstrip(".")
+            for path, module in model.named_modules()
+            for key, value in vars(module).items()
+            if isinstance(value, Tensor) and value.is_meta
+        ]
+        raise InputError(
+            f"The model reads a plain tensor on the meta device ({', '.join(names) or 'unnamed'}), "
+            'whose values are lost. Create it with device="cpu", or register it as a buffer that '
+            "reset_parameters() fills."
+        )
 
 
 def _refuse_if(difference: str | None) -> None:

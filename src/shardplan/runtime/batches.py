@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.graph.sizes import BATCH
-from shardplan.runtime.ranks import Ranks, all_gather_single
+from shardplan.runtime.agreement import HEADER_LENGTH, exchange, gathered
+from shardplan.runtime.ranks import Ranks
 from shardplan.spmd.layout import Axes
 from shardplan.trace.inputs import Inputs, Placeholder
 from shardplan.trace.trees import map_tree, tree_leaves
 
-_MOST_LENGTHS = 11
+_MOST_LENGTHS = HEADER_LENGTH - 5
 _PADDING = {"labels": -100, "attention_mask": 0, "decoder_attention_mask": 0, "position_ids": 0}
 _PADDING |= {"input_ids": 0, "decoder_input_ids": 0, "token_type_ids": 0}
 
@@ -59,18 +59,26 @@ class BatchRules:
         shared = self.ranks.world_size > 1 and len(self.data_axes) < sum(
             n > 1 for n in self.ranks.mesh
         )
-        checksum = _checksum(tensors) if shared and not problem else 0
-        form = zlib.crc32(repr((arguments, mode)).encode())
-        header = [bool(problem), form, seed, rows, checksum, *(lengths[name] for name in names)]
-        table = self._exchange(header + [0] * (5 + _MOST_LENGTHS - len(header)))
+        placeholders = tree_leaves(arguments, Placeholder)
+        # An input that has no rows is taken to be the same everywhere, so it has to be.
+        common = {path: tensors[path] for path, each in placeholders.items() if not each.is_batched}
+        form = zlib.crc32(repr((arguments, mode, checksum(common))).encode())
+        content = checksum(tensors) if shared and not problem else 0
+        header = [bool(problem), form, seed, rows, content, *(lengths[name] for name in names)]
+        table = exchange(self.ranks, header)
         if table[:, 0].any() or (table[:, 1] != form).any():
             raise InputError(self._first_problem(problem, f"{sorted(arguments)} in mode {mode}"))
         shares = self._by_data_rank(table[:, 3:])[:, 0].tolist()
         if not any(shares):
             raise InputError("The batch is empty on every rank.")
-        longest = dict(zip(names, table[:, 5:].amax(0).tolist(), strict=False))
-        shortest = dict(zip(names, table[:, 5:].amin(0).tolist(), strict=False))
-        placeholders = tree_leaves(arguments, Placeholder)
+        with_rows = table[table[:, 3] > 0, 5:]
+        longest = dict(zip(names, with_rows.amax(0).tolist(), strict=False))
+        shortest = dict(zip(names, with_rows.amin(0).tolist(), strict=False))
+        if not rows:
+            lengths = longest
+            for path in placeholders.keys() - common.keys():
+                shape = [longest.get(str(size), size) for size in placeholders[path].shape[1:]]
+                tensors[path] = tensors[path].new_empty([0, *map(int, shape)])
         for name in names:
             if shortest[name] < longest[name]:
                 self._pad(tensors, placeholders, name, longest[name])
@@ -80,19 +88,25 @@ class BatchRules:
         """Drop a mask that masks nothing. Refuse one that the plan was not traced with."""
         planned = self.planned.arguments
         kept = {k: v for k, v in given.items() if v is not None or k in planned}
+        if "num_items_in_batch" in kept and "num_items_in_batch" not in planned:
+            raise InputError(
+                "Leave num_items_in_batch out of the batch. forward_backward already averages the "
+                "loss over the labelled tokens of all ranks and micro-batches."
+            )
         mask, positions = kept.get("attention_mask"), kept.get("position_ids")
+        has_padding = isinstance(mask, Tensor) and not mask.all()
         if isinstance(mask, Tensor) and "attention_mask" not in planned:
-            if not kept.pop("attention_mask").all():
+            del kept["attention_mask"]
+            if has_padding:
                 raise InputError(
                     "The batch has padding, but the plan was made for batches without. Set "
                     'batch.masking = "padded" and plan again.'
                 )
-        if isinstance(positions, Tensor) and "position_ids" not in planned:
-            if (positions.diff(dim=-1) != 1).any() and (mask is None or mask.all()):
-                raise InputError(
-                    "The batch packs several sequences into a row, but the plan was made for one "
-                    'a row. Set batch.masking = "packed" and plan again.'
-                )
+        if "position_ids" not in planned and _is_packed(positions, mask):
+            raise InputError(
+                "The batch packs several sequences into a row, but the plan was made for one "
+                'a row. Set batch.masking = "packed" and plan again.'
+            )
         constants = {k: v for k, v in planned.items() if not tree_leaves(v, Placeholder)}
         ordered = [*(k for k in planned if k in kept or k in constants), *sorted(kept)]
         return {key: {**constants, **kept}[key] for key in ordered}
@@ -131,7 +145,7 @@ class BatchRules:
             elif name == BATCH:
                 fits &= sizes.setdefault(name, size) == size
             else:
-                fits &= 0 < size <= self.planned.sizes[name]
+                fits &= size <= self.planned.sizes[name] and (size > 0 or not len(tensor))
                 if sizes.setdefault(name, size) != size:
                     shape[dim] = own = f"{name}_{len(sizes)}"
                     sizes[own] = size
@@ -146,17 +160,8 @@ class BatchRules:
             )
         return Placeholder(tensor.dtype, tuple(shape))
 
-    def _exchange(self, header: list[int]) -> Tensor:
-        own = torch.tensor(header, device="cpu")
-        if self.ranks.world_size == 1:
-            return own[None]
-        table = own.repeat(self.ranks.world_size)
-        all_gather_single(table, own, group=self.ranks.host_group)
-        return table.view(-1, len(header))
-
     def _first_problem(self, problem: str | None, call: str) -> str:
-        reports: list[Any] = [None] * self.ranks.world_size
-        dist.all_gather_object(reports, (problem, call), group=self.ranks.host_group)
+        reports = gathered(self.ranks, (problem, call))
         for rank, (found, _) in enumerate(reports):
             if found:
                 return f"Rank {rank}: {found}" if len(reports) > 1 else found
@@ -164,7 +169,10 @@ class BatchRules:
         example = (
             f": rank 0 has {reports[0][1]}, rank {rank} has {reports[rank][1]}" if rank else ""
         )
-        return f"The ranks' calls differ in their inputs' names, dtypes or modes{example}. Call the model alike on all ranks."
+        return (
+            "The ranks' calls differ in their inputs' names or dtypes, in their modes, or in an "
+            f"input that has no batch dim{example}. Call the model alike on all ranks."
+        )
 
     def _by_data_rank(self, table: Tensor) -> Tensor:
         mesh, axes = self.ranks.mesh, self.data_axes
@@ -183,7 +191,8 @@ class BatchRules:
     ) -> None:
         """Pad to the longest rank's length, where that provably changes no result."""
         paths = [path for path, tensor in shapes.items() if name in tensor.shape]
-        masked = "attention_mask" in shapes or "position_ids" in paths
+        is_packed = "position_ids" in paths and "position_ids" in self.planned.arguments
+        masked = is_packed or "attention_mask" in shapes
         if not masked or not all(p in _PADDING and shapes[p].shape == (BATCH, name) for p in paths):
             raise InputError(
                 f"The data ranks' batches differ in length ({name} up to {length}). Pad them to "
@@ -195,7 +204,17 @@ class BatchRules:
             tensors[path] = torch.nn.functional.pad(tensors[path], (0, missing), value=value)
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> int:
+def _is_packed(positions: Any, mask: Any) -> bool:
+    """Whether positions start again among the tokens that are not padding."""
+    if not isinstance(positions, Tensor) or not positions.dim():
+        return False
+    restarts = positions.diff(dim=-1) != 1
+    if isinstance(mask, Tensor) and mask.shape == positions.shape:
+        restarts &= mask[..., 1:].bool() & mask[..., :-1].bool()
+    return bool(restarts.any())
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> int:
     """Of a few thousand elements from each tensor, which is enough to tell two batches apart."""
     total = 0
     for tensor in tensors.values():

@@ -1,34 +1,118 @@
-"""Turns a model's parameters into DTensors in their stored layouts."""
+"""Gives each rank its shards of a model's parameters, as DTensors, and whole buffers."""
 
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardplan.errors import InputError
+from shardplan.runtime.agreement import first_disagreement, gathered, together
+from shardplan.runtime.initialize import Initializer, tensors_hidden
+from shardplan.runtime.optimizers import note_replacement
+from shardplan.runtime.pretrained import Pretrained
 from shardplan.runtime.ranks import Ranks
 from shardplan.spmd.layout import Axes
 from shardplan.trace.stand_ins import stored_dtype
 
 Stored = Mapping[str, tuple[Axes, ...]]
 Places = list[tuple[nn.Module, str]]
-_REPLACED = "_replaced_by_shardplan"
 
 
-def materialize(model: nn.Module, stored: Stored, ranks: Ranks, precision: str) -> None:
-    """Every rank starts from rank 0's weights and buffers, and keeps its own shards."""
-    for name, places in owners(model).items():
-        whole = _from_first_rank(getattr(*places[0]).detach(), ranks)
-        shard = whole[shard_slices(whole.shape, stored[name], ranks)]
-        dtype = stored_dtype(whole.dtype, precision)
-        shard = shard.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        replace_parameter(places, shard, stored[name], ranks)
-    for buffer in model.buffers():
-        buffer.data = _from_first_rank(buffer, ranks)
+@dataclass
+class _Entry:
+    """A parameter or a buffer."""
+
+    original: Tensor
+    dtype: torch.dtype
+    part: tuple[slice, ...]
+    names: list[str] = field(default_factory=list)
+    places: Places = field(default_factory=list)
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        return whole[self.part].to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def materialize(
+    model: nn.Module,
+    stored: Stored,
+    ranks: Ranks,
+    precision: str,
+    weights: str | None = None,
+    fresh: Collection[str] = (),
+) -> None:
+    """A tensor comes from `weights`, or else from rank 0, or else, where rank 0 has it on the
+    meta device, from the model's own initialisation."""
+    entries = _entries(model, stored, ranks, precision)
+    facts = {name: f"{e.original.dtype} {list(e.original.shape)}" for name, e in entries.items()}
+    facts |= {"weights=": "given" if weights else "not given", "fresh=": str(sorted(fresh))}
+    if difference := first_disagreement(ranks, facts):
+        raise InputError(f"The ranks hold different models: {difference}. Build them alike.")
+    metas = {name for name, entry in entries.items() if entry.original.is_meta}
+    seed = int(torch.randint(2**62, (), device="cpu")) if metas else 0
+    metas, seed = gathered(ranks, (metas, seed))[0]
+    with together(ranks):
+        values = _read(model, entries, ranks, weights, fresh) if weights else {}
+        unset = {name: entries[name] for name in entries if name in metas and name not in values}
+        values |= _initialized(model, unset, seed, ranks)
+    while entries:
+        # An entry goes as soon as it is done, and its whole tensor with it.
+        name = next(iter(entries))
+        entry = entries.pop(name)
+        if name not in values:
+            values[name] = entry.own_part(_from_first_rank(entry.original, ranks))
+        if isinstance(entry.original, nn.Parameter):
+            replace_parameter(entry.places, values[name], stored[name], ranks)
+        elif entry.original.is_meta:
+            for module, attribute in entry.places:
+                setattr(module, attribute, values[name])
+        else:
+            entry.original.data = values[name]
+
+
+def _entries(model: nn.Module, stored: Stored, ranks: Ranks, precision: str) -> dict[str, _Entry]:
+    entries: dict[int, _Entry] = {}
+    parameters = model.named_parameters(remove_duplicate=False)
+    for name, tensor in (*parameters, *model.named_buffers(remove_duplicate=False)):
+        if id(tensor) not in entries:
+            is_parameter = isinstance(tensor, nn.Parameter)
+            layout = stored[name] if is_parameter else ((),) * tensor.dim()
+            dtype = stored_dtype(tensor.dtype, precision) if is_parameter else tensor.dtype
+            entries[id(tensor)] = _Entry(tensor, dtype, shard_slices(tensor.shape, layout, ranks))
+        path, _, attribute = name.rpartition(".")
+        entries[id(tensor)].names.append(name)
+        entries[id(tensor)].places.append((model.get_submodule(path), attribute))
+    return {entry.names[0]: entry for entry in entries.values()}
+
+
+def _read(
+    model: nn.Module, entries: dict[str, _Entry], ranks: Ranks, weights: str, fresh: Collection[str]
+) -> dict[str, Tensor]:
+    pretrained = Pretrained(model, weights, fresh)
+    pretrained.check([entry.names for entry in entries.values()])
+    values = {}
+    for name, entry in entries.items():
+        if pretrained.has(entry.names):
+            shape = [span.stop - span.start for span in entry.part]
+            values[name] = torch.empty(shape, dtype=entry.dtype, device=ranks.device)
+            pretrained.read_into(values[name], entry.names, entry.original.shape, entry.part)
+    return values
+
+
+def _initialized(
+    model: nn.Module, entries: dict[str, _Entry], seed: int, ranks: Ranks
+) -> dict[str, Tensor]:
+    if not entries:
+        return {}
+    initializer = Initializer(model, seed, ranks.device)
+    with tensors_hidden(model):
+        # Values are drawn in fp32, so that the precision changes them only by rounding.
+        return {
+            name: entry.own_part(initializer.make(name, stored_dtype(entry.original.dtype, "fp32")))
+            for name, entry in entries.items()
+        }
 
 
 def shard_slices(shape: torch.Size, stored: tuple[Axes, ...], ranks: Ranks) -> tuple[slice, ...]:
@@ -62,24 +146,13 @@ def replace_parameter(
     vars(replacement).update(vars(parameter))
     for module, attribute in places:
         setattr(module, attribute, replacement)
-    setattr(parameter, _REPLACED, True)
-    _watch_optimizers()
-
-
-@cache
-def _watch_optimizers() -> None:
-    def refuse_if_early(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if any(_REPLACED in vars(p) for group in optimizer.param_groups for p in group["params"]):
-            raise InputError(
-                "This optimizer holds the weights from before shardplan.apply, which the model no "
-                "longer uses. Build the optimizer after the call to apply."
-            )
-
-    register_optimizer_step_pre_hook(refuse_if_early)
+    note_replacement(parameter, replacement)
 
 
 def _from_first_rank(tensor: Tensor, ranks: Ranks) -> Tensor:
-    tensor = tensor.to(ranks.device).contiguous()
+    if tensor.is_meta:
+        tensor = torch.empty_like(tensor, device=ranks.device)
+    tensor = tensor.detach().to(ranks.device).contiguous()
     if ranks.world_size > 1 and tensor.numel():
         dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
     return tensor

@@ -1,6 +1,8 @@
 """What `apply` adds to a model."""
 
 import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from shardplan.errors import InputError
 from shardplan.graph.segments import segment_name
 from shardplan.runtime.engine import Engine
+from shardplan.runtime.guards import Guarded, Snapshot, refusals_for
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,11 @@ class DataShard:
     micro_batch_size: int
 
 
-class ShardedModel(nn.Module):
+class ShardedModel(Guarded):
     """Mixed into the model's own class, so that its attributes and `isinstance` still work."""
 
     _shardplan: Engine
+    _as_sharded: Snapshot
 
     @property
     def data_shard(self) -> DataShard:
@@ -44,14 +48,19 @@ class ShardedModel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._shardplan.is_tracing:
             return super().forward(*args, **kwargs)
-        return self._shardplan.call(self._by_keyword(args, kwargs))
+        return self._run_sharded(self._shardplan.call, args, kwargs)
 
     def forward_backward(self, *args: Any, **batch: Any) -> Tensor:
         """Add the gradients of one step's loss to `.grad`, and return that loss.
 
         Takes this rank's rows of the step, and runs them as the plan's micro-batches.
         """
-        return self._shardplan.forward_backward(self._by_keyword(args, batch))
+        return self._run_sharded(self._shardplan.forward_backward, args, batch)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Changes nothing, so that a loop written for DDP runs. `forward_backward` is what
+        saves the reductions between micro-batches."""
+        return nullcontext()
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -70,6 +79,14 @@ class ShardedModel(nn.Module):
         parts = (f"# {users!a}\n{executable.code[body].source}" for body, users in names.items())
         return "\n\n".join(parts)
 
+    # The plan decides what is compiled; an outer torch.compile must not trace the collectives.
+    @torch.compiler.disable
+    def _run_sharded(
+        self, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        with self._as_sharded.confirmed():
+            return run(self._by_keyword(args, kwargs))
+
     def _by_keyword(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if not args:
             return kwargs
@@ -83,4 +100,4 @@ class ShardedModel(nn.Module):
 @cache
 def sharded_class(original: type[nn.Module]) -> type[ShardedModel]:
     namespace = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    return type(original.__name__, (ShardedModel, original), namespace)
+    return type(original.__name__, (ShardedModel, original), namespace | refusals_for(original))

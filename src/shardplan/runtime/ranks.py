@@ -53,8 +53,11 @@ class Ranks:
             members = self.device_mesh.mesh.movedim(other, 0).flatten(1).tolist()
             self._groups[pair] = dist.new_subgroups_by_enumeration(members)[0]
         self._groups.setdefault(axes, dist.group.WORLD)
-        self.host_group = dist.new_group(backend="gloo") if device.type == "cuda" else None
-        """For agreeing on small things without waiting for the GPU."""
+        is_real = dist.get_backend() != "fake"
+        seconds = os.environ.get("SHARDPLAN_TIMEOUT")
+        timeout = timedelta(seconds=float(seconds)) if seconds else None
+        self.host_group = dist.new_group(backend="gloo", timeout=timeout) if is_real else None
+        """For agreeing on small things, apart from the GPU and the script's own collectives."""
 
     def all_gather(self, tensor: Tensor, axes: Axes) -> Pending:
         """The ranks' tensors, stacked."""

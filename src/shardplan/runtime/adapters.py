@@ -1,0 +1,36 @@
+"""Sees through PEFT's wrappers, without importing PEFT."""
+
+import re
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
+
+_WRAPPING = re.compile(r"\.(?:base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+
+
+def is_peft(model: nn.Module) -> bool:
+    return hasattr(type(model), "get_base_model")
+
+
+def base_of(model: nn.Module) -> tuple[str, Any]:
+    """The model inside a PEFT wrapper, and the prefix of its tensors' names."""
+    base = model.get_base_model() if is_peft(model) else model  # type: ignore[operator]
+    path = next(path for path, module in model.named_modules() if module is base)
+    return path and f"{path}.", base
+
+
+def plain_name(name: str, prefix: str) -> str:
+    """What a tensor was called before PEFT wrapped its module."""
+    return _WRAPPING.sub("", f".{name.removeprefix(prefix)}")[1:]
+
+
+def adapter_of(model: nn.Module, name: str) -> tuple[Any, str] | None:
+    """For a tensor that an adapter added: the adapted layer, and the adapter's name."""
+    module, steps = model, name.split(".")
+    for step, following in pairwise(steps):
+        is_added = step in getattr(type(module), "adapter_layer_names", ())
+        if is_added and step != "modules_to_save":
+            return module, following
+        module = getattr(module, step)
+    return None
