@@ -165,7 +165,7 @@ def test_a_port_in_use_is_explained(run, plan, script):
         ("-- missing.py", "no script missing.py"),
         ("--data missing.txt", "no such file"),
         ("--log PLAN", "overwrite"),
-        ("--lr nan", "learning rate"),
+        ("--lr inf", "learning rate"),
         ("--format json", "--dry-run"),
         ("--dry-run --nnodes 2", "no launch flags"),
     ],

@@ -178,6 +178,10 @@ class Pricer:
         name: StepKind = step.kind
         if name == "all_reduce" and step.before.reduction != "sum":
             name, after = "all_gather", before * count
+        if name == "all_to_all":
+            # Uneven parts travel padded to the largest.
+            ends = [self.local_sizes(atoms.sizes, at.splits) for at in (step.before, step.after)]
+            before = after = count * kind.item_size * math.prod(map(min, *ends))
         rearranged = not self._is_outermost(kind, atoms, step)
         return (
             self._collective(name, axes, count, before, after, rearranged),

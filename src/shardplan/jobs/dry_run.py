@@ -29,6 +29,7 @@ from shardplan.spmd.layout import Axes
 from shardplan.torch_private import (
     NEEDS_VALUES,
     FakeTensorMode,
+    FreeingFakeMode,
     fake_process_group,
     without_dispatch_modes,
 )
@@ -51,7 +52,7 @@ def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str
         traced = traced if cluster.is_cpu else _as_on_cuda(traced)
         engine = _CountingEngine(model, plan, traced, source.loss, ranks)
         try:
-            peak = _metered_step(engine, FakeTensorMode(allow_non_fake_inputs=True))
+            peak = _metered_step(engine, FreeingFakeMode(allow_non_fake_inputs=True))
         except NEEDS_VALUES as error:
             raise InputError(
                 f"The step needs the values of tensors ({error}), which a dry run does not have. "
