@@ -41,14 +41,21 @@ def op_bytes(name: str) -> Iterator[tuple[str, tuple[int, int], tuple[int, int]]
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            outputs = call(*strategy.call, inputs, scope, torch.device("cpu"), setting.trace.objects)
+            outputs = call(
+                *strategy.call, inputs, scope, torch.device("cpu"), setting.trace.objects
+            )
         values.update(zip(node.outputs, outputs, strict=True))
         made = {_key(t): t.untyped_storage().nbytes() for t in outputs}
-        real = sum(size for key, size in made.items() if key not in map(_key, inputs)), sum(saved.values())
+        real = (
+            sum(size for key, size in made.items() if key not in map(_key, inputs)),
+            sum(saved.values()),
+        )
         cost = pricer.op(strategy)
         held = {_key(inputs[i]): inputs[i].untyped_storage().nbytes() for i in cost.saved_inputs}
         own = [cost.outputs[i] for i in cost.saved_outputs]
-        kept = cost.saved_extra + sum(held.values()) + sum(n for n in own if not isinstance(n, Shared))
+        kept = (
+            cost.saved_extra + sum(held.values()) + sum(n for n in own if not isinstance(n, Shared))
+        )
         yield node.op.kind, (cost.output_bytes, kept), real
 
 
@@ -67,7 +74,8 @@ def flops(name: str) -> tuple[int, int]:
 
 def main(names: list[str]) -> int:
     kinds, wrong, ops = set(), set(), 0
-    print("| model | ops | with other bytes | estimated FLOPs | counted FLOPs |\n|---|---|---|---|---|")
+    print("| model | ops | with other bytes | estimated FLOPs | counted FLOPs |")
+    print("|---|---|---|---|---|")
     for name in names or ENTRIES:
         rows = list(op_bytes(name))
         misses = [row for row in rows if row[1] != row[2]]

@@ -6,7 +6,6 @@ import re
 from functools import lru_cache
 
 import pytest
-import torch.distributed as dist
 from pool import on_ranks
 from zoo import DIRECTORY, zoo_config
 
@@ -48,8 +47,14 @@ def _trace(text):
     return source.trace(model), first_names(model)
 
 
-def setting_for(config):
+@lru_cache(1)
+def _setting(text):
+    config = Config.model_validate_json(text)
     return Setting(config, *_trace(_what_is_traced(config)))
+
+
+def setting_for(config):
+    return _setting(config.model_dump_json())
 
 
 def plan_for(config, random=None):
@@ -81,13 +86,12 @@ def _compare(plans, traces):
         results = sharded_step(model, batch)
         expected = unsharded_step(reference, reference_batches(model, batch), source.loss)
         found.append(differences(results, expected))
-        dist.barrier()
     return found
 
 
 def errors_of(*plans):
     """Per plan, the largest error of each kind on any rank."""
-    traces = [setting_for(plan.config).trace for plan in plans]
+    traces = [_trace(_what_is_traced(plan.config))[0] for plan in plans]
     ranks = on_ranks(plans[0].config.cluster.devices, _compare, plans, traces)
     return [
         [max(kind, key=lambda d: d.error) for kind in zip(*per_rank, strict=True)]

@@ -71,3 +71,31 @@ class Noise(nn.Module):
     def forward(self, x):
         kept = nn.functional.dropout(self.layer(x).exp(), 0.5)
         return kept.sum(), kept
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(50_257, 8, padding_idx=20_000)
+
+    def forward(self, words):
+        return self.embed(words)
+
+
+class TiedWords(Lookup):
+    def __init__(self, smoothing, weighted):
+        super().__init__()
+        self.smoothing = smoothing
+        self.register_buffer("weights", torch.rand(50_257) + 0.5 if weighted else None)
+
+    def forward(self, words):
+        logits = nn.functional.linear(self.embed(words).tanh(), self.embed.weight)
+        labels = words.roll(1, 1).masked_fill(words == 7, -100).flatten()
+        return nn.functional.cross_entropy(
+            logits.flatten(0, 1), labels, self.weights, label_smoothing=self.smoothing
+        )
+
+
+def words(batch_size):
+    edges = torch.tensor([0, 7, 16_752, 16_753, 20_000, 50_256]).expand(batch_size, -1)
+    return {"words": torch.cat([edges, torch.randint(50_257, (batch_size, 3))], 1)}

@@ -56,7 +56,9 @@ class RandomModel(nn.Module):
     def __init__(self, seed):
         super().__init__()
         chance = random.Random(seed)
-        self.embed = nn.Embedding(CLASSES, chance.choice(WIDTHS), padding_idx=chance.randrange(CLASSES))
+        self.embed = nn.Embedding(
+            CLASSES, chance.choice(WIDTHS), padding_idx=chance.randrange(CLASSES)
+        )
         self.layers, self.steps = nn.ModuleList(), []
         with torch.device("meta"):
             shapes = [torch.empty(2, LENGTH, self.embed.embedding_dim)]

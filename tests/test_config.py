@@ -206,24 +206,6 @@ def test_a_mesh_may_repeat_the_recipe(load):
 
 
 @pytest.mark.parametrize(
-    "override",
-    [
-        "train.compile=true",
-        "search.offload_optimizer=true",
-        "search.pipeline_stages=2",
-        "search.pipeline_stages=auto",
-        "recipe.cp=2",
-        "recipe.pp=2",
-        "recipe.ep=2",
-        "recipe.virtual_stages=2",
-    ],
-)
-def test_a_feature_that_is_not_built_is_refused(load, override):
-    with refused(override.replace("=", ": ") + " is not supported yet"):
-        load(BASE, [override])
-
-
-@pytest.mark.parametrize(
     ("extra", "message"),
     [
         ("x = " + "[" * 40 + "]" * 40, "nested more than 32"),

@@ -5,8 +5,8 @@ import os
 import pytest
 from harness import assert_match, factory_config, plan_for
 
-PLANS_PER_GRAPH = 5
-GRAPHS = int(os.environ.get("DRAWS", "30")) // PLANS_PER_GRAPH
+PLANS_PER_GRAPH = 10
+GRAPHS = int(os.environ.get("DRAWS", "40")) // PLANS_PER_GRAPH
 MESHES = [(2, 2), (2,), (3,), (2,)]
 
 

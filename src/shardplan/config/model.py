@@ -46,12 +46,13 @@ def _check_reference(reference: str) -> str:
     return reference
 
 
-def _parse_stages(value: object) -> int | str:
+def _parse_count_or_auto(value: object) -> int | str:
     return "auto" if hyphenated(value) == "auto" else parse_count(value)
 
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Reference = Annotated[Text, AfterValidator(_check_reference)]
+CountOrAuto = Annotated[int | Literal["auto"], BeforeValidator(_parse_count_or_auto)]
 Pin = Annotated[list[list[int]], BeforeValidator(parse_dims_mapping)]
 
 
@@ -130,6 +131,7 @@ class Train(Section):
     """By default fp32 on a cpu cluster, and bf16-mixed on any other."""
     optimizer: Annotated[Optimizer, one_of(Optimizer)] = "adamw"
     compile: bool = False
+    """Whether `torch.compile` fuses the computation between collectives."""
 
 
 class Search(Section):
@@ -139,7 +141,11 @@ class Search(Section):
     offload: bool = True
     """Whether activations may wait in host memory."""
     offload_optimizer: bool = False
-    pipeline_stages: Annotated[int | Literal["auto"], BeforeValidator(_parse_stages)] = 1
+    """Whether optimizer state may wait in host memory between its updates."""
+    loss_chunks: CountOrAuto | None = None
+    """The parts in which the output head and its loss are computed. When absent it is searched,
+    except under a recipe."""
+    pipeline_stages: CountOrAuto = 1
     effort: Annotated[float, Field(gt=0)] = 1.0
     """Scales how much work the solver may do."""
     pin: Annotated[dict[str, Pin], BeforeValidator(flatten_pins)] = {}
@@ -192,7 +198,6 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
-        _refuse_unbuilt(self)
         if self.search.mesh and (product := math.prod(self.search.mesh)) != self.cluster.devices:
             raise KeyProblem(
                 ("search", "mesh"),
@@ -202,24 +207,6 @@ class Config(Section):
         if self.recipe:
             _check_recipe(self.recipe, self)
         return self
-
-
-def _refuse_unbuilt(config: Config) -> None:
-    """These keys are accepted, but only at their defaults."""
-    for section_name, name in [
-        ("train", "compile"),
-        ("search", "offload_optimizer"),
-        ("search", "pipeline_stages"),
-        ("recipe", "cp"),
-        ("recipe", "pp"),
-        ("recipe", "ep"),
-        ("recipe", "virtual_stages"),
-    ]:
-        if section := getattr(config, section_name):
-            value, default = getattr(section, name), type(section).model_fields[name].default
-            if value != default:
-                message = f"{value} is not supported yet; remove the key or set it to {default}"
-                raise KeyProblem((section_name, name), message.lower())
 
 
 def _devices(cluster: Cluster) -> str:

@@ -136,7 +136,7 @@ class Pricer:
             executed = flops * kernel.executed
             seconds += self._roofline.kernel_time(
                 kernel.kind, executed, traffic, kernel.dtype, gemm
-            )  # type: ignore[arg-type]
+            )
             total_flops += flops
         peak = max(accumulate((each.at(sizes) for each in run.allocations), initial=0))
         return Work(seconds, total_flops, int(peak), transfers)

@@ -233,7 +233,7 @@ class _Log(TorchDispatchMode):
             return self._attention(name.endswith("backward"), args, kwargs, traffic)
         if name == "_grouped_mm":
             return Kernel(
-                "matmul", dtype, traffic, self.amount(_grouped_flops(*read[:2], written[0]))
+                "matmul", dtype, traffic, self.amount(_grouped_flops(read[0], read[1], written[0]))
             )
         if op.overloadpacket not in flop_registry:
             return Kernel("memory", dtype, traffic)

@@ -41,7 +41,7 @@ class Roofline:
         flops: float,
         nbytes: float,
         dtype: str,
-        gemm: tuple[float, float, float, float] | None = None,
+        gemm: tuple[float, ...] | None = None,
     ) -> float:
         """Seconds for a kernel that executes `flops` and reads and writes `nbytes` in all.
 

@@ -87,7 +87,7 @@ def _build(source: ModelSource, seed: int) -> nn.Module:
     model, generator = source.build_random(seed), torch.Generator().manual_seed(seed)
     for weight in model.parameters():
         if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
-            weight += _PERTURBATION * torch.randn(weight.shape, generator=generator)
+            weight.add_(_PERTURBATION * torch.randn(weight.shape, generator=generator))
     return model
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import importlib.machinery
 import importlib.util
 import inspect
 import sys
@@ -16,6 +15,9 @@ from typing import Any
 from shardplan.config.problems import nearest
 from shardplan.errors import InputError, ShardplanError
 from shardplan.trace.blame import describe, source_line
+
+_SOURCES: dict[Path, bytes] = {}
+"""Each file as it was loaded, so that an edited one is loaded again."""
 
 
 @dataclass(frozen=True)
@@ -98,16 +100,18 @@ def _load_file(path: Path) -> ModuleType:
     name = path.stem
     if not name.isidentifier() or _file_of(name) != path:
         name = f"_shardplan_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    if name not in sys.modules:
-        loader = importlib.machinery.SourceFileLoader(name, str(path))
-        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    source = path.read_bytes()
+    if _SOURCES.setdefault(path, source) != source or name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            loader.exec_module(sys.modules[name])
+            # Cached bytecode misses an edit that keeps the size, within the same second.
+            exec(compile(source, path, "exec", dont_inherit=True), vars(sys.modules[name]))
         except BaseException:
             del sys.modules[name]
             raise
+        _SOURCES[path] = source
     return sys.modules[name]
 
 

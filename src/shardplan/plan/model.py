@@ -4,7 +4,7 @@ Names of parameters, ops and modules are the model's own. Repeated blocks share 
 has `*` or `{first..last}` in place of the block's number; see `shardplan.plan.names`.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import (
     BaseModel,
@@ -18,11 +18,11 @@ from pydantic import (
 
 from shardplan.config import Config
 
-FORMAT_VERSION = 1
+FORMAT_VERSION: Final = 1
 
 DimsMapping = list[list[NonNegativeInt]]
 Residency = Literal["per_use", "held", "accumulated"]
-CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
+CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send"]
 
 
 class Record(BaseModel):

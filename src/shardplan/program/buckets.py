@@ -38,7 +38,7 @@ class Bucket:
 
 def buckets_of(program: Program, stage: Stage) -> tuple[Bucket, ...]:
     decisions, factored = program.decisions, program.decisions.factored
-    groups: dict[tuple, list[Member]] = {}
+    groups: dict[tuple[Axes, Axes, Residency, bool, str, bool], list[Member]] = {}
     for name in stage.parameters:
         value, storage = factored.graph.parameters[name], decisions.parameters[name]
         kind, atoms, slot = (

@@ -51,14 +51,14 @@ def apply(
     path = plan or os.environ.get(PLAN_VARIABLE)
     if not path:
         raise InputError("Pass the plan's path, or launch with `shardplan apply PLAN -- SCRIPT`.")
-    loaded = _agreed_plan(path)
+    loaded = _agreed_plan(Path(path))
     with together(join(tuple(loaded.mesh.shape), loaded.config.cluster.is_cpu)):
         loss = load_loss(loaded.config, config_directory(loaded, path))
         traced = trace_as_planned(model, loaded, loss)
     return shard(model, loaded, traced, loss, weights=weights, fresh=fresh)
 
 
-def _agreed_plan(path: str | os.PathLike[str]) -> Plan:
+def _agreed_plan(path: Path) -> Plan:
     """Ranks with different meshes would hang in making their groups, so this comes first."""
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
@@ -126,7 +126,7 @@ def shard(
     source = None if weights is None else os.fspath(weights)
     patterns = [fresh] if isinstance(fresh, str) else fresh
     materialize(model, stored, ranks, plan.config.train.precision, source, patterns)
-    model.__class__ = cast(Any, sharded_class(type(model)))
+    model.__class__ = cast(Any, sharded_class(cast(Any, type(model))))
     model._shardplan = cast(Any, engine)
     model._as_sharded = cast(Any, Snapshot(model))
     return cast(ShardedModel, model)

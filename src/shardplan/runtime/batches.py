@@ -165,7 +165,7 @@ class BatchRules:
         for rank, (found, _) in enumerate(reports):
             if found:
                 return f"Rank {rank}: {found}" if len(reports) > 1 else found
-        rank = next((r for r, report in enumerate(reports) if report != reports[0]), None)
+        rank = next((r for r, report in enumerate(reports) if report != reports[0]), 0)
         example = (
             f": rank 0 has {reports[0][1]}, rank {rank} has {reports[rank][1]}" if rank else ""
         )

@@ -138,11 +138,13 @@ class _Writer:
             return repr(argument)
         if argument.name in self._objects:
             self.namespace[argument.name] = named_object(argument, self._objects)
-        return "frame.device" if argument.name == "device" else argument.name
+        return f"frame.{argument.name}" if argument.name in ("device", "ranks") else argument.name
 
 
 def _returns_one_tensor(function: Any) -> bool:
-    return isinstance(function, OpOverload) and [str(result.type) for result in schema(function).returns] == ["Tensor"]
+    return isinstance(function, OpOverload) and [
+        str(result.type) for result in schema(function).returns
+    ] == ["Tensor"]
 
 
 def _over_step(argument: Any) -> Any:

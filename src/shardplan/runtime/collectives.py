@@ -3,7 +3,7 @@
 So the gradient of a replicated value is partial, and that of a partial value is replicated.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -141,7 +141,7 @@ class AtomView:
     """Sees a local tensor as one dim per atom, in the order in which it lies in memory."""
 
     def __init__(
-        self, atoms: Atoms, order: Sequence[int] | None, sizes: Sizes, position: Position
+        self, atoms: Atoms, order: tuple[int, ...] | None, sizes: Sizes, position: Position
     ) -> None:
         self._atoms, self._position = atoms, position
         self._order = order
@@ -162,7 +162,7 @@ class AtomView:
             torch.Size([self._length(atom, layout) for atom in self._atoms.spans[dim]]).numel()
             for dim in self._dims
         ]
-        back = self._order and [self._order.index(dim) for dim in range(len(shape))]
+        back = [self._order.index(dim) for dim in range(len(shape))] if self._order else None
         return lambda tensor: tensor.reshape(shape).permute(back) if back else tensor.reshape(shape)
 
     def _length(self, atom: int, layout: Layout) -> int:

@@ -89,8 +89,8 @@ def _results(model: nn.Module, loss: Tensor) -> Results:
 def _whole(tensor: Tensor | None) -> Tensor | None:
     if tensor is None:
         return None
-    whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
-    return whole.to("cpu", copy=True)
+    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return whole.detach().to("cpu", copy=True)
 
 
 def differences(found: Results, expected: Results) -> list[Difference]:

@@ -20,7 +20,7 @@ from shardplan.runtime.batches import Batch, BatchRules
 from shardplan.runtime.executor import Executable, Step
 from shardplan.runtime.host import CudaLink, HostMemory, ScratchFileLink
 from shardplan.runtime.ranks import Ranks
-from shardplan.spmd.factored import Factorings
+from shardplan.spmd.factored import factorings
 from shardplan.spmd.layout import group_size
 from shardplan.spmd.position import Rows
 from shardplan.torch_private import has_backward_hooks
@@ -129,7 +129,7 @@ class Engine:
         return variant.executables[with_outputs]
 
     def _bind(self, traced: Trace, strict: bool) -> Decisions:
-        factored = Factorings(traced.graph, traced.inputs.batched).on(self.ranks.mesh)
+        factored = factorings(traced.graph, tuple(traced.inputs.batched)).on(self.ranks.mesh)
         return bind(self.plan, factored, strict=strict)
 
     def _agree(self, given: Mapping[str, Any], most_rows: int) -> Batch:
@@ -165,7 +165,7 @@ class Engine:
         if not all(map(variant.holds_for, sizes)) or (fixed and len(set(batch.shares)) > 1):
             raise InputError(
                 "The model's code depends on the exact batch size or length, and cannot run this "
-                f"batch ({batch.shares} rows per data rank). Drop a short last batch (drop_last=True)."
+                f"batch ({batch.shares} rows per data rank). Use drop_last=True in the loader."
             )
         if len(sizes) > 1 and _is_separable(self.planned) and not _is_separable(variant):
             raise InputError(

@@ -133,7 +133,7 @@ class Frame:
         self._weights = {p: shared.step.weights(k, p, shared.last) for p in executable.packings[k]}
         self.has_backward = False
         self.saved = SavedTensors(self._stage.body, shared.marks, executable.host)
-        self.sizes, self.device = shared.sizes, shared.device
+        self.sizes, self.device, self.ranks = shared.sizes, shared.device, shared.ranks
         self.length, self.start = shared.scope["length"], shared.scope["start"]
         self.hold, self.track = self.saved.hold, self.saved.track
         self.shared_gradient = partial(shared_gradient, shared.ranks)

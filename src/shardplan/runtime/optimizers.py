@@ -56,6 +56,6 @@ def _check_on_all_ranks(stock: Callable[[], None], *args: Any) -> None:
     grads, found, inverse_scale = args
     if not any(map(_is_ours, grads)):
         return stock()
-    shards = [grad.detach().to_local() if isinstance(grad, DTensor) else grad for grad in grads]
+    shards = [grad.to_local().detach() if isinstance(grad, DTensor) else grad for grad in grads]
     NON_FINITE_CHECK(shards, found, inverse_scale)
     dist.all_reduce(found, dist.ReduceOp.MAX)

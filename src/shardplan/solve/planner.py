@@ -16,10 +16,11 @@ from shardplan.program.binding import bind, describe_ops, describe_parameters, d
 from shardplan.program.decisions import Fate
 from shardplan.program.draw import draw_decisions
 from shardplan.solve.alternatives import alternatives
-from shardplan.solve.baselines import Tuned, baselines, best_of, recipes_on
+from shardplan.solve.baselines import Tuned, baselines, best_of
+from shardplan.solve.families import configured, recipes_on
 from shardplan.solve.pins import ImpossiblePinError, Pins, required_strategies, resolve_pins
 from shardplan.solve.policies import policy_fates
-from shardplan.solve.recipes import Roles, recipe_decisions
+from shardplan.solve.recipes import recipe_decisions
 from shardplan.solve.search import Progress, Search, meshes, refinements
 from shardplan.solve.setting import Priced, Setting
 from shardplan.solve.space import data_axis_options
@@ -58,7 +59,9 @@ def solve(
             search.offer(seed.priced)
         search.over_meshes(shapes)
         if search.best and not config.search.mesh and not pins and _waits_for_network(search.best):
-            search.over_meshes(refinements(search.best.decisions.mesh, config.cluster.devices_per_node))
+            search.over_meshes(
+                refinements(search.best.decisions.mesh, config.cluster.devices_per_node)
+            )
     if search.best is None or not search.best.fits:
         raise NoPlanFitsError(_shortfall(setting, search))
     best = search.best
@@ -117,15 +120,8 @@ def _pins(setting: Setting) -> Pins:
     return resolve_pins(setting.config.search.pin, names, ranks)
 
 
-def _roles(setting: Setting) -> Roles:
-    recipe = setting.config.recipe
-    assert recipe is not None
-    degrees = recipe.dp_replicate, recipe.dp_shard, recipe.tp
-    return Roles.of_degrees(*degrees, recipe.sequence_parallel, recipe.zero_stage)
-
-
 def _search_recipe(setting: Setting, search: Search) -> None:
-    roles = _roles(setting)
+    roles = configured(setting)
     rows = setting.config.batch.global_size // group_size(roles.mesh, roles.data_axes)
     factored = setting.factorings.on(roles.mesh)
     layouts = [

@@ -11,7 +11,7 @@ from shardplan.cost.simulator import Simulation, simulate
 from shardplan.graph.sizes import BATCH, STEP_BATCH
 from shardplan.program.decisions import Decisions
 from shardplan.program.lower import lower
-from shardplan.spmd.factored import Factorings
+from shardplan.spmd.factored import factorings
 from shardplan.spmd.layout import Mesh
 from shardplan.trace.tracer import Trace
 
@@ -43,7 +43,7 @@ class Setting:
         self.aliases = aliases or {}
         """For each name of a tied parameter, the name that the graph knows it by."""
         self.config, self.trace, self.graph = config, trace, trace.graph
-        self.factorings = Factorings(trace.graph, trace.inputs.batched)
+        self.factorings = factorings(trace.graph, tuple(trace.inputs.batched))
         self.host_limit = config.cluster.host_memory // config.cluster.devices_per_node
         self._profiler = Profiler(trace.objects, on_cuda=not config.cluster.is_cpu)
         self._pricers: dict[tuple[Mesh, int], Pricer] = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from shardplan.graph.ir import Graph, Op
 from shardplan.graph.segments import Segment, find_segments
@@ -212,6 +212,11 @@ def build_signature(
             for name, sizes in parts.items()
         },
     )
+
+
+@lru_cache(maxsize=4)
+def factorings(graph: Graph, batched: tuple[str, ...]) -> "Factorings":
+    return Factorings(graph, batched)
 
 
 class Factorings:

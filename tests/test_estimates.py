@@ -1,0 +1,66 @@
+"""Estimates against measurement: a slice of what `make accuracy` prints."""
+
+import pytest
+from harness import factory_config, on_mesh, plan_for, setting_for
+from memory_accuracy import make_plan, measured_peak
+from op_accuracy import flops, op_bytes
+from pool import on_ranks
+from zoo import zoo_config
+
+
+@pytest.mark.parametrize("name", ["gpt2", "unet"])
+def test_bytes_per_op_and_flops_per_model_are_exact(name):
+    assert [row for row in op_bytes(name) if row[1] != row[2]] == []
+    estimated, counted = flops(name)
+    assert estimated == counted
+
+
+def test_recomputation_saves_what_the_plan_says():
+    peaks = {}
+    for kind in ("data", "recomputing", "random"):
+        plan = make_plan("llama", kind, "bf16-mixed")
+        peaks[kind] = max(on_ranks(2, measured_peak, plan))
+        assert 0.98 <= plan.estimate.peak_memory_bytes / peaks[kind] <= 1.05
+    assert peaks["recomputing"] < 0.6 * peaks["data"]
+
+
+def saved_by(config, kind):
+    setting = setting_for(config)
+    signature = next(s for s in setting.factorings.on((1,)).signatures if s.op.kind == kind)
+    return setting.pricer((1,), 1).op(signature.strategy({})).saved_extra
+
+
+def test_the_declared_device_decides_what_is_saved():
+    def gpt2(device):
+        config = on_mesh("gpt2", (1,), cluster={"device": device}, train={"precision": "fp32"})
+        args = {**config.model.args, "attn_pdrop": 0.1, "resid_pdrop": 0.1}
+        return config.model_copy(update={"model": config.model.model_copy(update={"args": args})})
+
+    rows, heads, length, width = 4, 4, 12, 32
+    assert saved_by(gpt2("h100"), "dropout") == rows * length * width
+    assert saved_by(gpt2("cpu"), "dropout") == 4 * rows * length * width
+    assert saved_by(gpt2("h100"), "scaled_dot_product_attention") == 4 * rows * heads * length
+    assert saved_by(gpt2("cpu"), "scaled_dot_product_attention") > 4 * rows * heads * length**2
+
+
+@pytest.mark.parametrize(
+    ("precision", "optimizer", "weights", "state"),
+    [("fp32", "sgd", 4, 0), ("bf16-mixed", "adamw", 4, 8), ("bf16", "sgd-momentum", 2, 2)],
+)
+def test_state_per_parameter(precision, optimizer, weights, state):
+    train = {"precision": precision, "optimizer": optimizer}
+    plan = plan_for(
+        factory_config("Chain", "narrow", (1,), 8, {"widths": [32, 64, 8]}, train=train)
+    )
+    count = 32 * 64 + 64 * 8
+    memory = plan.estimate.memory
+    assert (memory.parameters, memory.optimizer) == (weights * count, state * count)
+
+
+def test_frozen_weights_have_no_gradient_or_optimizer_state():
+    plan = plan_for(zoo_config("llama-lora", cluster={"devices_per_node": 1}))
+    model = setting_for(plan.config).graph
+    trained = [
+        model.types[v].shape for v in model.parameters.values() if model.types[v].differentiable
+    ]
+    assert plan.estimate.memory.optimizer == 8 * sum(rows * columns for rows, columns in trained)
