@@ -25,7 +25,8 @@ from shardplan.ops.traced_call import TracedCall, run_ops
 from shardplan.spmd.registry import BUILT_IN, rule_for, rule_names
 from shardplan.spmd.signature import Strategy
 from shardplan.torch_private import schema
-from shardplan.trace.inputs import MakeBatch, discover_inputs, dtype_name
+from shardplan.trace.discovery import MakeBatch, discover_inputs
+from shardplan.trace.inputs import dtype_name
 from shardplan.trace.tracer import trace
 from shardplan.trace.trees import tree_leaves
 

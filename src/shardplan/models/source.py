@@ -15,8 +15,10 @@ from shardplan.models.building import build_without_weights, seeded
 from shardplan.models.hf import HuggingFaceModel
 from shardplan.models.hf_config import silenced
 from shardplan.models.user_code import UserFunction, load_function
-from shardplan.trace.inputs import Inputs, discover_inputs
-from shardplan.trace.tracer import LossFunction, Trace, trace
+from shardplan.trace.discovery import discover_inputs
+from shardplan.trace.inputs import Inputs
+from shardplan.trace.result import Trace
+from shardplan.trace.tracer import LossFunction, trace
 from shardplan.trace.trees import map_tree
 
 _MASKING_INPUTS = {"padded": "attention_mask", "packed": "position_ids"}

@@ -1,32 +1,41 @@
 """What a model's `forward` is called with: tensors of symbolic shape, and constants."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from shardplan.errors import InputError
-from shardplan.graph.sizes import BATCH, SEQUENCE
+from shardplan.graph.ir import ITEM_SIZES
+from shardplan.graph.sizes import BATCH
 from shardplan.trace.trees import map_tree, tree_leaves
 
-MakeBatch = Callable[[int, int | None], dict[str, Any]]
-"""Makes `forward`'s keyword arguments for a batch size and a sequence length."""
+if TYPE_CHECKING:
+    import torch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Placeholder:
-    dtype: torch.dtype
+    """Holds its dtype by name, so that a cached trace can be planned without loading torch."""
+
+    dtype_name: str
     shape: tuple[int | str, ...]
+
+    def __init__(self, dtype: "torch.dtype | str", shape: tuple[int | str, ...]) -> None:
+        vars(self).update(dtype_name=dtype_name(dtype), shape=shape)
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        return getattr(torch, self.dtype_name)
 
     @property
     def is_batched(self) -> bool:
         return self.shape[:1] == (BATCH,)
 
     def __str__(self) -> str:
-        return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+        return f"{self.dtype_name}[{', '.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class Inputs:
 
     def to_json(self) -> dict[str, Any]:
         def described(_: str, tensor: Placeholder) -> dict[str, Any]:
-            return {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+            return {"dtype": tensor.dtype_name, "shape": list(tensor.shape)}
 
         try:
             return json.loads(json.dumps(map_tree(self.arguments, Placeholder, described)))
@@ -60,10 +69,9 @@ class Inputs:
     def from_json(arguments: Mapping[str, Any], sizes: Mapping[str, int]) -> "Inputs":
         def revived(item: Any) -> Any:
             if isinstance(item, dict) and item.keys() == {"dtype", "shape"}:
-                dtype = getattr(torch, str(item["dtype"]), None)
-                if not isinstance(dtype, torch.dtype):
+                if str(item["dtype"]) not in ITEM_SIZES:
                     raise InputError(f"The plan's graph.inputs has no valid dtype in {item}.")
-                return Placeholder(dtype, tuple(item["shape"]))
+                return Placeholder(item["dtype"], tuple(item["shape"]))
             if isinstance(item, dict):
                 return {key: revived(value) for key, value in item.items()}
             return [revived(value) for value in item] if isinstance(item, list) else item
@@ -71,66 +79,5 @@ class Inputs:
         return Inputs({key: revived(value) for key, value in arguments.items()}, dict(sizes))
 
 
-def discover_inputs(
-    make: MakeBatch, rows: int, seq_len: int | None, own_length: Collection[str] = ()
-) -> Inputs:
-    """Find which dims follow the batch and the sequence, by making batches of several sizes.
-
-    The inputs in `own_length` get a symbol of their own, even if they are as long as the others.
-    """
-    sample = make(2, seq_len)
-    tensors, more_rows = tree_leaves(sample, Tensor), tree_leaves(make(3, seq_len), Tensor)
-    other_length, resized = _at_another_length(make, seq_len) or (None, tensors)
-    ranks = [{path: t.dim() for path, t in made.items()} for made in (tensors, more_rows, resized)]
-    if ranks[0] != ranks[1] or ranks[0] != ranks[2]:
-        raise InputError("model.inputs must return the same tensors, of the same ranks, each time.")
-    names: dict[tuple[int, int, bool], str] = {}
-    sizes = {BATCH: rows}
-
-    def length_name(key: tuple[int, int, bool]) -> str:
-        if key == (seq_len, other_length, False):
-            return SEQUENCE
-        return names.setdefault(key, f"{SEQUENCE}{len(names) + 2}")
-
-    def placeholder(path: str, tensor: Tensor) -> Placeholder:
-        shape: list[int | str] = []
-        others = more_rows[path].shape, resized[path].shape
-        for dim, (size, with_rows, at_length) in enumerate(zip(tensor.shape, *others, strict=True)):
-            if size != with_rows and (dim, size, with_rows) != (0, 2, 3):
-                raise InputError(
-                    f"Input {path!r} grows with the batch size in dim {dim}, from {size} to "
-                    f"{with_rows} for 2 to 3 samples. Make dim 0, and only dim 0, the batch."
-                )
-            if size != at_length:
-                name = length_name((size, at_length, path in own_length))
-                sizes[name] = size
-            shape.append(BATCH if size != with_rows else name if size != at_length else size)
-        return Placeholder(tensor.dtype, tuple(shape))
-
-    inputs = Inputs(map_tree(sample, Tensor, placeholder), sizes)
-    if not any(tensor.is_batched for tensor in inputs.tensors.values()):
-        raise InputError("No tensor from model.inputs has batch_size rows. Make dim 0 the batch.")
-    if SEQUENCE not in sizes and len(sizes) == 2:
-        inputs = _renamed(inputs, f"{SEQUENCE}2", SEQUENCE)
-    return Inputs.from_json(inputs.to_json(), inputs.sizes)
-
-
-def _renamed(inputs: Inputs, old: str, new: str) -> Inputs:
-    def renamed(_: str, tensor: Placeholder) -> Placeholder:
-        return Placeholder(tensor.dtype, tuple(new if dim == old else dim for dim in tensor.shape))
-
-    sizes = {new if name == old else name: size for name, size in inputs.sizes.items()}
-    return Inputs(map_tree(inputs.arguments, Placeholder, renamed), sizes)
-
-
-def _at_another_length(make: MakeBatch, seq_len: int | None) -> tuple[int, dict[str, Any]] | None:
-    for length in (seq_len // 2, seq_len * 2) if seq_len and seq_len > 1 else ():
-        try:
-            return length, tree_leaves(make(2, length), Tensor)
-        except InputError:
-            continue
-    return None
-
-
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: "torch.dtype | str") -> str:
     return str(dtype).removeprefix("torch.")

@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardplan.errors import ShardplanError, TraceError
-from shardplan.graph.ir import Graph, Operand
+from shardplan.graph.ir import Operand
 from shardplan.graph.sizes import symbol
 from shardplan.trace import blame
 from shardplan.trace.convert import to_graph
@@ -19,6 +19,7 @@ from shardplan.trace.patches import tracing
 from shardplan.trace.python_state import PythonState
 from shardplan.trace.recorder import Recorder
 from shardplan.trace.replay import Step, check_repeats
+from shardplan.trace.result import Trace
 from shardplan.trace.simplify import simplify
 from shardplan.trace.size_one import extended_to, have_same_values
 from shardplan.trace.stand_ins import StandIns
@@ -26,18 +27,6 @@ from shardplan.trace.traced import Untraceable
 from shardplan.trace.trees import map_tree, tree_leaves
 
 LossFunction = Callable[[Any, dict[str, Any]], Tensor]
-
-
-@dataclass(frozen=True)
-class Trace:
-    graph: Graph
-    inputs: Inputs
-    output: Any
-    """What `forward` returns, with an `Operand` that indexes `graph.outputs` for each tensor."""
-    has_loss: bool
-    """False when the graph's loss only stands in for one that the script computes."""
-    objects: dict[str, Any]
-    constants: dict[str, Tensor]
 
 
 def trace(

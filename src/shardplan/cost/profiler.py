@@ -1,0 +1,77 @@
+"""Remembers each op's profile. Torch is loaded only to measure one that is not yet known."""
+
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from shardplan.cost.profile import Profile
+from shardplan.graph.sizes import Sizes, Symbolic, symbols_in
+from shardplan.spmd.signature import Signature, Strategy
+
+if TYPE_CHECKING:
+    from shardplan.cost.probe import Profiler as Probe
+
+
+class Profiler:
+    def __init__(
+        self, objects: Mapping[str, Any], on_cuda: bool, known: dict[str, Profile] | None = None
+    ) -> None:
+        """New profiles are added to `known`, under keys that hold in any process."""
+        self._objects, self._on_cuda = objects, on_cuda
+        self._known = {} if known is None else known
+        self._variants: dict[Hashable, tuple[Strategy, list[str], str]] = {}
+
+    def profile(self, strategy: Strategy, sizes: Sizes) -> Profile:
+        pattern = strategy.signature, strategy.call[0], *map(bool, strategy.splits)
+        if pattern not in self._variants:
+            variant = _most_split(strategy)
+            self._variants[pattern] = variant, _fixed_symbols(variant), self._describe(variant)
+        variant, symbols, description = self._variants[pattern]
+        key = f"{description}{[sizes.get(name) for name in symbols]}" if symbols else description
+        if key not in self._known:
+            self._known[key] = self._probe.profile(variant, sizes)
+        return self._known[key]
+
+    def _describe(self, strategy: Strategy) -> str:
+        signature = strategy.signature
+        atoms = [tensor.dims for tensor in signature.input_atoms + signature.output_atoms]
+        types, layouts = (
+            signature.op.inputs + signature.op.outputs,
+            strategy.inputs + strategy.outputs,
+        )
+        return repr((self._on_cuda, strategy.call, strategy.splits, types, atoms, layouts))
+
+    @cached_property
+    def _probe(self) -> "Probe":
+        from shardplan.cost.probe import Profiler as Probe
+
+        return Probe(self._objects, self._on_cuda)
+
+
+def _most_split(strategy: Strategy) -> Strategy:
+    """The strategy with the same kernel and most factors split, each on an axis of its own."""
+    signature, kernel = strategy.signature, strategy.call[0]
+    splits = {factor: (factor,) for factor, axes in enumerate(strategy.splits) if axes}
+    for factor in range(len(signature.sizes)):
+        if signature.strategy({**splits, factor: (factor,)}).call[0] == kernel:
+            splits[factor] = (factor,)
+    return signature.strategy(splits)
+
+
+def _fixed_symbols(strategy: Strategy) -> list[str]:
+    """The symbols whose values a profile holds as numbers."""
+    signature: Signature = strategy.signature
+    tensors = zip(
+        signature.input_atoms + signature.output_atoms,
+        strategy.inputs + strategy.outputs,
+        strict=True,
+    )
+    whole = [
+        s
+        for atoms, at in tensors
+        for s, axes in zip(atoms.sizes, at.splits, strict=True)
+        if not axes
+    ]
+    return sorted(
+        {name for size in whole if isinstance(size, Symbolic) for name in symbols_in(size)}
+    )
