@@ -28,7 +28,7 @@ class Code:
     """`replay(frame, *replay_inputs)` runs the recomputed instructions again."""
 
 
-def generate(program: Program, stage: Stage, objects: Objects) -> Code:
+def generate(program: Program, stage: Stage, objects: Objects, compiled: bool = False) -> Code:
     body, writer = stage.body, _Writer(program, stage, objects)
     source = writer.function("forward", body.inputs, body.instructions, body.outputs)
     if body.replayed:
