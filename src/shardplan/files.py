@@ -81,12 +81,12 @@ def _detect_encoding(data: bytes) -> str:
     return "utf-8"
 
 
-def write_atomically(path: str | Path, text: str) -> None:
-    """Writes UTF-8 with LF line ends. On any failure, an existing file stays as it was."""
+def write_atomically(path: str | Path, text: str | bytes) -> None:
+    """Writes text as UTF-8 with LF line ends. On any failure, an existing file stays as it was."""
     if os.path.isdir(path):
         raise InputError(f"{path}: this is a folder; give the path of a file to write")
     try:
-        data = text.encode()
+        data = text.encode() if isinstance(text, str) else text
         if os.path.exists(path) and not os.path.isfile(path):
             # A pipe or a device such as /dev/stdout must be written to, not replaced.
             Path(path).write_bytes(data)

@@ -73,7 +73,7 @@ def symbols_in(size: Symbolic) -> frozenset[str]:
 def evaluate(size: Size, sizes: Sizes) -> Any:
     if isinstance(size, int):
         return size
-    # The expression was printed by the tracer; nothing from a file is ever evaluated.
+    # The expression was printed by the tracer; nothing from a plan or a config is evaluated.
     return eval(_compiled(size), {"math": math}, sizes)
 
 

@@ -1,0 +1,43 @@
+"""What `make bench` plans: a config of this folder, and the keys that each scenario changes."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+SLOW = "cluster.inter_node_bandwidth=100 Gbit/s"
+
+
+class Scenario(NamedTuple):
+    model: str
+    overrides: tuple[str, ...] = ()
+    is_hard: bool = False
+    """Whether memory is tight or the network slow."""
+    is_transformer: bool = True
+
+    @property
+    def config(self) -> Path:
+        return Path(__file__).with_name(f"{self.model}.toml")
+
+
+SCENARIOS = {
+    "8b": Scenario("llama3-8b"),
+    "8b-slow": Scenario("llama3-8b", (SLOW,), True),
+    "8b-tight": Scenario("llama3-8b", ("cluster.nodes=1", "cluster.device=a100-40gb"), True),
+    "8b-long": Scenario(
+        "llama3-8b", ("batch.seq_len=131072", "batch.global_size=8", "cluster.nodes=4"), True
+    ),
+    "8b-24": Scenario(
+        "llama3-8b", ("cluster.nodes=3", "batch.global_size=96", "batch.seq_len=2048")
+    ),
+    "70b": Scenario("llama3-70b"),
+    "70b-slow": Scenario("llama3-70b", (SLOW,), True),
+    "70b-tight": Scenario("llama3-70b", ("cluster.nodes=3", "batch.global_size=96"), True),
+    "405b": Scenario("llama3-405b"),
+    "gpt2": Scenario("gpt2"),
+    "gpt2-slow": Scenario(
+        "gpt2", ("cluster.nodes=8", "cluster.inter_node_bandwidth=25 Gbit/s"), True
+    ),
+    "qwen3-tight": Scenario("qwen3-1.7b", (), True),
+    "t5-slow": Scenario("t5-11b", (SLOW,), True),
+    "vit-h": Scenario("vit-h"),
+    "unet": Scenario("unet", is_transformer=False),
+}
