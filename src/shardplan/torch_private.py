@@ -1,6 +1,6 @@
 """Every use of torch's private API, so that a new release has one place to break."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    FakeTensor,
     FakeTensorMode,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -257,3 +258,37 @@ def python_source(expression: Any) -> str:
 
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def is_dispatch_watched() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def fake_mode_of(tensors: Sequence[torch.Tensor]) -> FakeTensorMode | None:
+    return next((t.fake_mode for t in tensors if isinstance(t, FakeTensor)), None)
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    """What `torch.compile` raises when its backend cannot build a kernel."""
+    from torch._dynamo.exc import ShortenTraceback
+
+    return (ShortenTraceback,)
+
+
+def inputs_read_by(function: Callable[..., Any], like: Sequence[torch.Tensor]) -> frozenset[int]:
+    """The positions of the arguments whose values `function`'s results depend on."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with without_dispatch_modes(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
+        with FakeTensorMode():
+            fakes = [
+                torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
+                for t in like
+            ]
+        graph = make_fx(function, tracing_mode="fake")(*fakes).graph
+    graph.eliminate_dead_code()
+    return frozenset(i for i, node in enumerate(graph.find_nodes(op="placeholder")) if node.users)
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor

@@ -1,11 +1,14 @@
 """Replays one segment's code, instruction by instruction, with every allocation."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from shardplan.cost.fusion import FusingPricer
 from shardplan.cost.pricer import Cost, Pricer, Shared, Transfer, Work
 from shardplan.program.decisions import Fate
+from shardplan.program.fusion import as_planned, fused
 from shardplan.program.lower import Body, Instruction
 
 
@@ -55,12 +58,13 @@ class StageCost:
     """Memory figures leave out the segment's inputs and, in backward, its saved outputs."""
 
     def __init__(self, body: Body, pricer: Pricer) -> None:
-        self._body = body
+        self._body = body = fused(body) if isinstance(pricer, FusingPricer) else body
         self.costs = {each: pricer.instruction(each) for each in body.instructions}
         self.forward, self.recompute, self.backward = Effort(), Effort(), Effort()
         self._blocks = {slot: Block(0, slot=slot) for slot in body.inputs}
         self.saved: dict[Instruction, list[Block]] = {}
-        self.made: dict[Instruction, list[Block]] = {}
+        self.made: dict[Instruction, list[Block]] = defaultdict(list)
+        """A fused run's storages are also listed under its last op; its other ops make none."""
         self.forward_peak = self._run_forward()
         self.outputs = [self._blocks[tensor] for tensor in body.outputs]
         self._replay_inputs = [self._blocks[tensor] for tensor in body.replay_inputs]
@@ -94,8 +98,20 @@ class StageCost:
             self._step(each, ledger, uses)
         return ledger.peak
 
+    @cached_property
+    def skim_peak(self) -> int:
+        """The peak of a forward pass that saves nothing."""
+        ledger, uses = _Ledger(), _uses(self._body.instructions, self._body.outputs)
+        for block in self._blocks.values():
+            block.users = 0
+        for each, cost in self.costs.items():
+            ledger.reach(cost.forward.peak)
+            self._step(each, ledger, uses)
+        return ledger.peak
+
     def _place(self, each: Instruction, cost: Cost) -> None:
         made = self.made[each] = [Block(cost.saved_extra, each.fate)] * bool(cost.saved_extra)
+        self.made[as_planned(each)] = made
         saved = self.saved[each] = list(made)
         for tensor, output in zip(each.outputs, cost.outputs, strict=True):
             if isinstance(output, Shared):

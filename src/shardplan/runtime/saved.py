@@ -129,7 +129,8 @@ class SavedTensors:
         if self._replaying or not self._body.replayed:
             return
         self._replaying = True
-        held = [self._replay_inputs.pop(number) for number in self._body.replay_inputs]
+        # Forward holds them in the order in which the replay first reads them.
+        held, self._replay_inputs = list(self._replay_inputs.values()), {}
         inputs: Sequence[Tensor] = [box.open().detach().requires_grad_(flag) for box, flag in held]
         with torch.enable_grad(), self.hooks():
             replay(*inputs)
