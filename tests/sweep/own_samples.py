@@ -1,11 +1,13 @@
 """Samples for the rules and the forms of ops that OpInfo leaves out."""
 
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers.integrations import moe
 
 from sweep.runner import Sample, Sweep
 
@@ -40,6 +42,7 @@ def recurrent() -> Iterator[Sample]:
 
 def attention() -> Iterator[Sample]:
     attend = F.scaled_dot_product_attention
+    yield of(attend, *(real(2, 11, 3, 4).transpose(1, 2) for _ in range(3)), is_causal=True)
     for key_heads in (1, 2, 3, 6):
         query, key, value = real(2, 6, 5, 4), real(2, key_heads, 5, 4), real(2, key_heads, 5, 4)
         yield of(attend, query, key, value, is_causal=True, enable_gqa=True)
@@ -117,6 +120,46 @@ def indexing() -> Iterator[Sample]:
     yield of(torch.cat, [torch.zeros(0, dtype=torch.float64), real(3, 4, 5)], -2)
 
 
+def expert_layers() -> Iterator[Sample]:
+    def halves(x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate) * up
+
+    for picks, popular in ((1, 12), (2, 12), (2, 3)):
+        choices = torch.stack([torch.randperm(popular)[:picks] for _ in range(9)])
+        routing = real(9, 5), choices, real(9, picks)
+        yield of(_Experts(halves, False), *routing, real(12, 8, 5), real(12, 5, 4))
+    biases = real(12, 8), real(12, 5)
+    interleaved = _Experts(lambda x: x[:, ::2].sigmoid() * x[:, 1::2], True)
+    yield of(interleaved, *routing, real(12, 5, 8), real(12, 4, 5), *biases)
+    for activation in (torch.tanh, lambda x: x.softmax(-1)):
+        yield of(_Experts(activation, False), *routing, real(12, 4, 5), real(12, 5, 4))
+
+
+class _Experts(nn.Module):
+    """Runs through transformers' experts interface, with its weights as arguments."""
+
+    def __init__(self, activation: Callable[[Tensor], Tensor], transposed: bool) -> None:
+        super().__init__()
+        self.activation, self.transposed = activation, transposed
+
+    def forward(self, tokens, choices, shares, up, down, up_bias=None, down_bias=None):
+        layer = SimpleNamespace(
+            gate_up_proj=up,
+            down_proj=down,
+            gate_up_proj_bias=up_bias,
+            down_proj_bias=down_bias,
+            _apply_gate=self.activation,
+            has_gate=True,
+            has_bias=up_bias is not None,
+            is_transposed=self.transposed,
+            has_post_expert_norm=False,
+            _is_expert_parallel=False,
+        )
+        run = moe.ALL_EXPERTS_FUNCTIONS.get_interface("batched_mm", None)
+        return run(layer, tokens, choices, shares)
+
+
 def losses() -> Iterator[Sample]:
     for reduction in ("none", "mean", "sum"):
         options = {"weight": real(5).detach(), "ignore_index": 3, "reduction": reduction}
@@ -133,6 +176,7 @@ TRACED = (
     recurrent,
     attention,
     experts,
+    expert_layers,
     convolutions,
     norms,
     reductions,

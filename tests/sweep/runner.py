@@ -30,7 +30,7 @@ from shardplan.trace.inputs import dtype_name
 from shardplan.trace.tracer import trace
 from shardplan.trace.trees import tree_leaves
 
-_WEIGHTS = {"_grouped_mm": "mat2", "_weight_norm": "v"}
+_WEIGHTS = {"_grouped_mm": "mat2", "_weight_norm": "v", "experts": "up"}
 _CHANNELS = ("c", "g", "kv", "group")
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -33,6 +33,7 @@ from shardplan.config.values import (
 Masking = Literal["none", "padded", "packed"]
 Precision = Literal["bf16-mixed", "bf16", "fp32"]
 Optimizer = Literal["adamw", "adam", "sgd", "sgd-momentum", "adamax", "adagrad", "rmsprop"]
+ContextAttention = Literal["auto", "all-to-all", "gather"]
 Recompute = Literal["auto", "none", "full", "selective"]
 
 MODEL_SOURCES = ("hf", "hf_type", "factory")
@@ -132,6 +133,8 @@ class Train(Section):
     optimizer: Annotated[Optimizer, one_of(Optimizer)] = "adamw"
     compile: bool = False
     """Whether `torch.compile` fuses the computation between collectives."""
+    expert_imbalance: Annotated[float, Field(ge=1)] = 1.25
+    """Under expert parallelism, the tokens that the busiest rank gets, over an even share."""
 
 
 class Search(Section):
@@ -158,6 +161,13 @@ class Search(Section):
         return self
 
 
+class RecipeAxis(NamedTuple):
+    degree: str
+    """The key of the degree that it is, or is part of."""
+    size: int
+    splits_experts: bool
+
+
 class Recipe(Section):
     """A hand-written layout, to price and apply in place of a search."""
 
@@ -168,16 +178,29 @@ class Recipe(Section):
     pp: Count = 1
     ep: Count = 1
     """Carved out of the other axes, so not part of their product."""
+    cp_attention: Annotated[ContextAttention, one_of(ContextAttention)] = "auto"
+    """Whether attention trades the sequence for heads, or gathers keys and values. By default it
+    trades where the heads divide evenly."""
     sequence_parallel: bool = False
     zero_stage: Annotated[Literal[1, 2, 3], BeforeValidator(parse_count)] = 3
-    """What is sharded over `dp_shard`."""
+    """What is sharded over `dp_shard` and `cp`."""
     virtual_stages: Count = 1
 
     @property
+    def axes(self) -> list[RecipeAxis]:
+        """One stage's mesh, outermost first. Experts take the innermost ranks that they can: all
+        of `tp` or none of it, and then any part of the other degrees."""
+        axes, wanted = list[RecipeAxis](), self.ep
+        for name in ("tp", "cp", "dp_shard", "dp_replicate"):
+            degree = getattr(self, name)
+            taken = 1 if name == "tp" and wanted % degree else math.gcd(wanted, degree)
+            axes[:0] = RecipeAxis(name, degree // taken, False), RecipeAxis(name, taken, True)
+            wanted //= taken
+        return [axis for axis in axes if axis.size > 1]
+
+    @property
     def mesh_shape(self) -> list[int]:
-        """The degrees above 1, outermost first."""
-        degrees = (self.dp_replicate, self.dp_shard, self.cp, self.tp)
-        return [degree for degree in degrees if degree > 1] or [1]
+        return [axis.size for axis in self.axes] or [1]
 
 
 class Config(Section):
@@ -198,15 +221,36 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
-        if self.search.mesh and (product := math.prod(self.search.mesh)) != self.cluster.devices:
-            raise KeyProblem(
-                ("search", "mesh"),
-                f"{self.search.mesh} multiplies to {product}, but {_devices(self.cluster)}; "
-                "change one, or remove the mesh to have it searched",
-            )
         if self.recipe:
             _check_recipe(self.recipe, self)
+        _check_stages_and_mesh(self)
         return self
+
+
+def _check_stages_and_mesh(config: Config) -> None:
+    stages, mesh, cluster = config.search.pipeline_stages, config.search.mesh, config.cluster
+    if config.recipe:
+        if stages not in (1, config.recipe.pp):
+            raise KeyProblem(
+                ("search", "pipeline_stages"),
+                f"{stages} contradicts the recipe, whose pp is {config.recipe.pp}; remove one",
+            )
+        stages = config.recipe.pp
+    if stages != "auto" and cluster.devices % stages:
+        raise KeyProblem(
+            ("search", "pipeline_stages"),
+            f"{stages} stages cannot have equal shares, as {_devices(cluster)}; use a divisor",
+        )
+    if not mesh:
+        return
+    product = math.prod(mesh)
+    if cluster.devices % product if stages == "auto" else product * stages != cluster.devices:
+        each = "" if stages == 1 else " for each pipeline stage"
+        raise KeyProblem(
+            ("search", "mesh"),
+            f"{mesh} multiplies to {product}{each}, but {_devices(cluster)}; "
+            "change one, or remove the mesh to have it searched",
+        )
 
 
 def _devices(cluster: Cluster) -> str:
@@ -214,6 +258,25 @@ def _devices(cluster: Cluster) -> str:
         f"the cluster has {cluster.devices} devices "
         f"(nodes = {cluster.nodes}, devices_per_node = {cluster.devices_per_node})"
     )
+
+
+def _check_recipe_axes(recipe: Recipe) -> None:
+    if math.prod(axis.size for axis in recipe.axes if axis.splits_experts) != recipe.ep:
+        others = recipe.dp_replicate * recipe.dp_shard * recipe.cp
+        raise KeyProblem(
+            ("recipe", "ep"),
+            f"{recipe.ep} ranks cannot be carved out of the other degrees; use a divisor of "
+            f"dp_replicate x dp_shard x cp = {others}, or tp = {recipe.tp} times such a divisor",
+        )
+    if len(recipe.axes) > MAX_MESH_AXES:
+        listed = ", ".join(
+            f"{axis.size} of {axis.degree}{' for ep' * axis.splits_experts}" for axis in recipe.axes
+        )
+        raise KeyProblem(
+            ("recipe",),
+            f"needs a mesh of {len(recipe.axes)} axes ({listed}), but a mesh has at most "
+            f"{MAX_MESH_AXES}; move dp_replicate into dp_shard, or let ep take whole degrees",
+        )
 
 
 def _check_recipe(recipe: Recipe, config: Config) -> None:
@@ -224,6 +287,11 @@ def _check_recipe(recipe: Recipe, config: Config) -> None:
             ("recipe",),
             f"{listed} multiply to {product}, but {_devices(config.cluster)}; make them equal",
         )
+    if recipe.virtual_stages > 1 and recipe.pp == 1:
+        raise KeyProblem(
+            ("recipe", "virtual_stages"), "needs pipeline stages; set pp, or remove it"
+        )
+    _check_recipe_axes(recipe)
     mesh = config.search.mesh
     if mesh and ([size for size in mesh if size > 1] or [1]) != recipe.mesh_shape:
         raise KeyProblem(

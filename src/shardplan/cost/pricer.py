@@ -9,13 +9,22 @@ from typing import NamedTuple
 
 from shardplan.config import Config
 from shardplan.cost.network import Network
-from shardplan.cost.probe import Profiler
-from shardplan.cost.profile import Amount, Pass, Storage
+from shardplan.cost.profile import Amount, Exchange, Group, Pass, Storage
+from shardplan.cost.profiler import Profiler
 from shardplan.cost.roofline import Roofline
 from shardplan.graph.ir import TensorType
 from shardplan.graph.sizes import Size, Sizes, evaluate
 from shardplan.program.lower import Compute, Instruction
-from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh, group_size, largest_part, real_axes
+from shardplan.spmd.layout import (
+    Atoms,
+    Axes,
+    Layout,
+    Mesh,
+    busiest_part,
+    group_size,
+    largest_part,
+    real_axes,
+)
 from shardplan.spmd.reshard import TRANSPOSE, Step, StepKind, reshard_steps
 from shardplan.spmd.signature import Strategy
 
@@ -111,15 +120,23 @@ class Pricer:
 
     def op(self, strategy: Strategy) -> Cost:
         if strategy not in self._ops:
-            profile = self._profiler.profile(strategy, self.sizes)
-            sizes = self.local_sizes(strategy.signature.sizes, strategy.splits)
+            signature, axes, group = strategy.signature, strategy.exchange_axes, None
+            if axes and signature.exchanged is not None:
+                size = self.number(signature.sizes[signature.exchanged])
+                group = Group(group_size(self.mesh, axes), size)
+            profile = self._profiler.profile(strategy, self.sizes, group)
+            sizes = self.local_sizes(signature.sizes, strategy.splits)
+            if profile.arrivals:
+                share, worst = profile.arrivals
+                imbalance = min(self.config.train.expert_imbalance, worst)
+                sizes.append(busiest_part(int(share.at(sizes)), imbalance))
 
             def stored(storage: Storage) -> int | Shared:
                 return int(storage.at(sizes)) if isinstance(storage, Amount) else Shared(storage)
 
             self._ops[strategy] = Cost(
-                self._work(profile.forward, sizes, ()),
-                self._work(profile.backward, sizes, self._completing_gradients(strategy)),
+                self._work(profile.forward, sizes, axes, ()),
+                self._work(profile.backward, sizes, axes, self._completing_gradients(strategy)),
                 tuple(map(stored, profile.outputs)),
                 tuple(None if grad is None else stored(grad) for grad in profile.gradients),
                 profile.saved_inputs,
@@ -128,18 +145,31 @@ class Pricer:
             )
         return self._ops[strategy]
 
-    def _work(self, run: Pass, sizes: Sequence[int], transfers: tuple[Transfer, ...]) -> Work:
+    def _work(
+        self, run: Pass, sizes: Sequence[int], axes: Axes, transfers: tuple[Transfer, ...]
+    ) -> Work:
         seconds = total_flops = 0.0
         for kernel in run.kernels:
             flops, traffic = kernel.flops.at(sizes), sum(each.at(sizes) for each in kernel.traffic)
-            gemm = tuple(max(dim.at(sizes), 1) for dim in kernel.gemm) or None
-            executed = flops * kernel.executed
+            dims = [dim.at(sizes) for dim in kernel.gemm]
+            if kernel.grouped:
+                dims[kernel.grouped] /= dims[0]
+            gemm = tuple(max(dim, 1) for dim in dims) or None
+            executed = (flops - kernel.skipped.at(sizes)) * kernel.executed
             seconds += self._roofline.kernel_time(
                 kernel.kind, executed, traffic, kernel.dtype, gemm
             )
             total_flops += flops
         peak = max(accumulate((each.at(sizes) for each in run.allocations), initial=0))
-        return Work(seconds, total_flops, int(peak), transfers)
+        exchanges = tuple(self._exchange(each, sizes, axes) for each in run.exchanges)
+        return Work(seconds, total_flops, int(peak), exchanges + transfers)
+
+    def _exchange(self, exchange: Exchange, sizes: Sequence[int], axes: Axes) -> Transfer:
+        nbytes = int(max(exchange.sent.at(sizes), exchange.received.at(sizes)))
+        # The network's figures are for an all-to-all in which a rank keeps its own share.
+        count = group_size(self.mesh, axes)
+        as_if = nbytes * count // (count - exchange.all_leaves)
+        return self.transfer("all_to_all", axes, as_if)._replace(nbytes=nbytes)
 
     def _completing_gradients(self, strategy: Strategy) -> tuple[Transfer, ...]:
         signature = strategy.signature

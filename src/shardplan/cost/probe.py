@@ -2,24 +2,31 @@
 
 Each factor that can be split gets a different prime as its size. Every byte and FLOP count that
 is seen then factors into the sizes that it depends on, so one run prices all strategies.
+Only a factor that ranks exchange rows over has its true size, since such a kernel depends on it in
+other ways.
 """
 
 import itertools
 import math
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from shardplan.cost.profile import Amount, Kernel, Pass, Profile, Storage
+from shardplan.cost.profile import Amount, Exchange, Group, Kernel, Pass, Profile, Storage
+from shardplan.cost.profiler import Profiler as Profiler
 from shardplan.graph.ir import Op, TensorType, leaves
-from shardplan.graph.sizes import Sizes, Symbolic, evaluate, symbols_in
+from shardplan.graph.sizes import Sizes, evaluate
 from shardplan.kernels.calls import Objects, call, tensors_in
+from shardplan.kernels.exchange import Counts, Peers
+from shardplan.spmd.layout import Axes, part
+from shardplan.spmd.position import Position
 from shardplan.spmd.rule import Call
-from shardplan.spmd.signature import Signature, Strategy
+from shardplan.spmd.signature import Strategy
 from shardplan.torch_private import FakeTensorMode, TorchDispatchMode, storage_id
 from shardplan.trace.inputs import dtype_name
 
@@ -27,76 +34,45 @@ _PRIMES = [n for n in range(37, 400) if all(n % d for d in range(2, 20))]
 _NO_KERNEL = ("empty", "new_empty", "detach", "_assert", "lift_fresh", "_unsafe_view")
 
 
-class Profiler:
+class Probe:
     def __init__(self, objects: Objects, on_cuda: bool) -> None:
         self._objects, self._on_cuda = objects, on_cuda
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
-        self._variants: dict[Strategy, tuple[Strategy, list[str]]] = {}
-        self._profiles: dict[Hashable, Profile] = {}
 
-    def profile(self, strategy: Strategy, sizes: Sizes) -> Profile:
-        if strategy not in self._variants:
-            variant = _most_split(strategy)
-            self._variants[strategy] = variant, _fixed_symbols(variant)
-        variant, symbols = self._variants[strategy]
-        key = variant, *(sizes.get(name) for name in symbols)
-        if key not in self._profiles:
-            self._profiles[key] = self._measure(variant, sizes)
-        return self._profiles[key]
-
-    def _measure(self, strategy: Strategy, sizes: Sizes) -> Profile:
+    def measure(self, strategy: Strategy, sizes: Sizes, group: Group | None) -> Profile:
         signature = strategy.signature
         op, atoms = signature.op, signature.input_atoms + signature.output_atoms
         numbers = [evaluate(size, sizes) for tensor in atoms for size in tensor.sizes]
         numbers += [leaf for leaf in leaves([*op.args.values()]) if type(leaf) is int]
-        primes = [p for p in _PRIMES if all(n % p for n in numbers if n)][: len(signature.sizes)]
-        scope = {**sizes, "length": lambda _, axes: primes[axes[0]], "start": lambda *_: 0}
+        parts = [part(group.size, group.ranks, i)[1] for i in range(group.ranks)] if group else []
+        numbers += [n for length in set(parts) for n in (length, length // 2, -(-length // 2))]
+        numbers += [len(parts)]
+        usable = [p for p in _PRIMES if all(n % p for n in numbers if n)]
+        primes = usable[: len(signature.sizes) + 1]
+        lengths, mesh = list(primes), [1] * len(primes)
+        if group and signature.exchanged is not None:
+            lengths[signature.exchanged], mesh[signature.exchanged] = parts[0], group.ranks
+        scope = {**sizes, "length": lambda _, axes: lengths[axes[0]], "start": lambda *_: 0}
         layouts = zip(atoms, strategy.inputs + strategy.outputs, strict=True)
         shapes = [[evaluate(n, scope) for n in a.local_shape(layout)] for a, layout in layouts]
         name, args = _as_on_cuda(*strategy.call) if self._on_cuda else strategy.call
-        log = _Log(primes, self._on_cuda)
+        log = _Log(primes, self._on_cuda, Position.of_rank(tuple(mesh), 0))
+        objects = ChainMap({"ranks": log}, self._objects)  # type: ignore[arg-type]
         try:
             with self._mode, torch.enable_grad():
                 inputs = [
                     _fake(kind, shape) for kind, shape in zip(op.inputs, shapes, strict=False)
                 ]
                 return log.run(
-                    lambda: call(name, args, inputs, scope, torch.device("cpu"), self._objects),
+                    lambda: call(name, args, inputs, scope, torch.device("cpu"), objects),
                     inputs,
                     len(op.outputs),
                 )
         except Exception:
+            if group:
+                raise
             # Fake tensors cannot run an op whose result's size depends on its data.
             return _assumed(op, [log.amount(math.prod(shape)) for shape in shapes])
-
-
-def _most_split(strategy: Strategy) -> Strategy:
-    """The strategy with the same kernel and most factors split, each on an axis of its own."""
-    signature, kernel = strategy.signature, strategy.call[0]
-    splits = {factor: (factor,) for factor, axes in enumerate(strategy.splits) if axes}
-    for factor in range(len(signature.sizes)):
-        if signature.strategy({**splits, factor: (factor,)}).call[0] == kernel:
-            splits[factor] = (factor,)
-    return signature.strategy(splits)
-
-
-def _fixed_symbols(strategy: Strategy) -> list[str]:
-    """The symbols whose values a profile holds as numbers."""
-    signature: Signature = strategy.signature
-    tensors = zip(
-        signature.input_atoms + signature.output_atoms,
-        strategy.inputs + strategy.outputs,
-        strict=True,
-    )
-    whole = [
-        s
-        for atoms, at in tensors
-        for s, axes in zip(atoms.sizes, at.splits, strict=True)
-        if not axes
-    ]
-    return sorted(
-        {name for size in whole if isinstance(size, Symbolic) for name in symbols_in(size)}
-    )
 
 
 def _as_on_cuda(name: str, args: Any) -> Call:
@@ -139,10 +115,14 @@ def _assumed(op: Op, elements: list[Amount]) -> Profile:
     return Profile(Pass((kernel,), outputs), outputs, saved, frozenset(), (), backward, grads)
 
 
-class _Log(TorchDispatchMode):
-    def __init__(self, primes: Sequence[int], on_cuda: bool) -> None:
+class _Log(TorchDispatchMode, Peers):
+    """Notes what an op does, and stands in for the other ranks."""
+
+    def __init__(self, primes: Sequence[int], on_cuda: bool, position: Position) -> None:
         super().__init__()
-        self._primes, self._on_cuda = primes, on_cuda
+        self._primes, self._on_cuda, self.position = primes, on_cuda, position
+        self._exchanges: list[Exchange] = []
+        self._arrivals: tuple[Amount, float] | None = None
         self._kernels: list[Kernel] = []
         self._allocations: list[Amount] = []
 
@@ -153,6 +133,16 @@ class _Log(TorchDispatchMode):
                 number //= prime
                 factors.append(factor)
         return Amount(number * scale, tuple(factors))
+
+    def send(self, rows: Tensor, axes: Axes, sent: Counts, received: Counts) -> Tensor:
+        result = rows.new_empty((sum(received), *rows.shape[1:]))
+        sizes = self.amount(rows.nbytes), self.amount(result.nbytes)
+        self._exchanges.append(Exchange(*sizes, all_leaves=not sent[0]))
+        return result
+
+    def planned_rows(self, even_share: int, worst_imbalance: float) -> int:
+        self._arrivals = self.amount(even_share), worst_imbalance
+        return self._primes[-1]
 
     def run(self, forward: Any, inputs: list[Tensor], count: int) -> Profile:
         packed: dict[int, Amount] = {}
@@ -185,10 +175,12 @@ class _Log(TorchDispatchMode):
             tuple(size for key, size in packed.items() if key not in given + made),
             self._take(),
             tuple(None if grad is None else self._storage(grad, seeds) for grad in grads),
+            self._arrivals,
         )
 
     def _take(self) -> Pass:
-        taken = Pass(tuple(self._kernels), tuple(self._allocations))
+        taken = Pass(tuple(self._kernels), tuple(self._allocations), tuple(self._exchanges))
+        self._exchanges.clear()
         self._kernels.clear()
         self._allocations.clear()
         return taken
@@ -231,10 +223,8 @@ class _Log(TorchDispatchMode):
         dtype = dtype_name((read or written)[0].dtype)
         if "flash_attention" in name:
             return self._attention(name.endswith("backward"), args, kwargs, traffic)
-        if name == "_grouped_mm":
-            return Kernel(
-                "matmul", dtype, traffic, self.amount(_grouped_flops(read[0], read[1], written[0]))
-            )
+        if name in ("_grouped_mm", "grouped_product"):
+            return self._grouped(read[0], read[1], written[0], traffic)
         if op.overloadpacket not in flop_registry:
             return Kernel("memory", dtype, traffic)
         flops = self.amount(flop_registry[op.overloadpacket](*args, **kwargs, out_val=result))
@@ -246,7 +236,8 @@ class _Log(TorchDispatchMode):
 
     def _touched(self, tensor: Tensor) -> Amount:
         distinct = itertools.compress(tensor.shape, tensor.stride())
-        return self.amount(math.prod(distinct), tensor.element_size())
+        count = tensor.shape[-1] if _is_band(tensor) else math.prod(distinct)
+        return self.amount(count, tensor.element_size())
 
     def _attention(self, backward: bool, args: Any, kwargs: Any, traffic: Any) -> Kernel:
         query, key, value = args[backward : backward + 3]
@@ -255,14 +246,29 @@ class _Log(TorchDispatchMode):
         flops = self.amount(math.prod(query.shape[:-1]) * key.shape[-2], widths)
         if backward and self._on_cuda:
             # The kernel sums the queries' gradient in fp32, and expands grouped heads' gradients.
-            grouped = 2 * query.element_size() * (query.shape[-3] != key.shape[-3])
-            self._allocations += [self.amount(query.numel(), s * (4 + grouped)) for s in (1, -1)]
+            expanded = 2 * query.element_size() * (query.shape[-3] != key.shape[-3])
+            per_key = math.prod(query.shape[:-2]) * key.shape[-2] * key.shape[-1]
+            scratch = [(query.numel(), 4), (per_key, expanded)]
+            self._allocations += [self.amount(n, s * size) for s in (1, -1) for n, size in scratch]
         kind = "attention_backward" if backward else "attention"
         executed = (0.5 if causal else 1) * (1.25 if backward else 1)
-        return Kernel(kind, dtype_name(query.dtype), traffic, flops, executed)
+        kernel = Kernel(kind, dtype_name(query.dtype), traffic, flops, executed)
+        if self._on_cuda and (mask := kwargs.get("attn_mask")) is not None and _is_band(mask):
+            corner = math.prod(query.shape[:-1]) * query.shape[-2]
+            return kernel._replace(skipped=self.amount(corner, widths / 2))
+        return kernel
+
+    def _grouped(self, left: Tensor, right: Tensor, result: Tensor, traffic: Any) -> Kernel:
+        dims = left.shape[-2], right.shape[-1], left.shape[-1]
+        groups = max(left, right, result, key=Tensor.dim).shape[0]
+        # The dim that a tensor without a dim for the groups has them along.
+        ranks = left.dim(), right.dim()
+        grouped = {(2, 3): 1, (3, 2): 2, (2, 2): 3}.get(ranks)
+        flops = self.amount(2 * math.prod(dims) * (1 if grouped else groups))
+        gemm = tuple(map(self.amount, (groups, *dims)))
+        return Kernel("matmul", dtype_name(left.dtype), traffic, flops, gemm=gemm, grouped=grouped)
 
 
-def _grouped_flops(left: Tensor, right: Tensor, result: Tensor) -> int:
-    if left.dim() == right.dim() == 2:
-        return 2 * left.numel() * right.shape[-1]
-    return 2 * result.numel() * left.shape[-1]
+def _is_band(tensor: Tensor) -> bool:
+    """Whether this is the mask that stands in for CUDA's causal kernel on the last queries."""
+    return tensor.stride() == (1, 1) and min(tensor.shape) > 1

@@ -28,6 +28,26 @@ class Kernel(NamedTuple):
     executed: float = 1.0
     """Executed over counted FLOPs: causal attention skips half, and its backward repeats some."""
     gemm: tuple[Amount, ...] = ()
+    skipped: Amount = Amount(0)
+    """Counted FLOPs that a mask spares it, where they are no fixed share."""
+    grouped: int | None = None
+    """The position in `gemm` of a size that the batch of matmuls shares out."""
+
+
+class Exchange(NamedTuple):
+    """An all-to-all inside an op, in bytes."""
+
+    sent: Amount
+    received: Amount
+    all_leaves: bool
+    """Whether the rank keeps no part for itself."""
+
+
+class Group(NamedTuple):
+    """The ranks that share out an op's exchanged factor."""
+
+    ranks: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -35,6 +55,7 @@ class Pass:
     kernels: tuple[Kernel, ...] = ()
     allocations: tuple[Amount, ...] = ()
     """In order; a negative amount is a release."""
+    exchanges: tuple[Exchange, ...] = ()
 
 
 Storage = Amount | int
@@ -53,3 +74,6 @@ class Profile:
     backward: Pass
     gradients: tuple[Storage | None, ...]
     """Per input. A position here is among the outputs' gradients."""
+    arrivals: tuple[Amount, float] | None = None
+    """Where routing decides how many rows arrive: an even share, and the worst imbalance that
+    can be. Amounts count those rows as one more factor."""

@@ -4,12 +4,12 @@ from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from shardplan.cost.profile import Profile
+from shardplan.cost.profile import Group, Profile
 from shardplan.graph.sizes import Sizes, Symbolic, symbols_in
 from shardplan.spmd.signature import Signature, Strategy
 
 if TYPE_CHECKING:
-    from shardplan.cost.probe import Profiler as Probe
+    from shardplan.cost.probe import Probe
 
 
 class Profiler:
@@ -21,15 +21,16 @@ class Profiler:
         self._known = {} if known is None else known
         self._variants: dict[Hashable, tuple[Strategy, list[str], str]] = {}
 
-    def profile(self, strategy: Strategy, sizes: Sizes) -> Profile:
-        pattern = strategy.signature, strategy.call[0], *map(bool, strategy.splits)
+    def profile(self, strategy: Strategy, sizes: Sizes, group: Group | None = None) -> Profile:
+        pattern = strategy.signature, _kernel(strategy), *map(bool, strategy.splits)
         if pattern not in self._variants:
             variant = _most_split(strategy)
             self._variants[pattern] = variant, _fixed_symbols(variant), self._describe(variant)
         variant, symbols, description = self._variants[pattern]
         key = f"{description}{[sizes.get(name) for name in symbols]}" if symbols else description
+        key += str(group) if group else ""
         if key not in self._known:
-            self._known[key] = self._probe.profile(variant, sizes)
+            self._known[key] = self._probe.measure(variant, sizes, group)
         return self._known[key]
 
     def _describe(self, strategy: Strategy) -> str:
@@ -43,17 +44,23 @@ class Profiler:
 
     @cached_property
     def _probe(self) -> "Probe":
-        from shardplan.cost.probe import Profiler as Probe
+        from shardplan.cost.probe import Probe
 
         return Probe(self._objects, self._on_cuda)
 
 
+def _kernel(strategy: Strategy) -> tuple[str, ...]:
+    """The op that a rank calls, and the names of its arguments."""
+    name, args = strategy.call
+    return name, *args
+
+
 def _most_split(strategy: Strategy) -> Strategy:
     """The strategy with the same kernel and most factors split, each on an axis of its own."""
-    signature, kernel = strategy.signature, strategy.call[0]
+    signature, kernel = strategy.signature, _kernel(strategy)
     splits = {factor: (factor,) for factor, axes in enumerate(strategy.splits) if axes}
     for factor in range(len(signature.sizes)):
-        if signature.strategy({**splits, factor: (factor,)}).call[0] == kernel:
+        if _kernel(signature.strategy({**splits, factor: (factor,)})) == kernel:
             splits[factor] = (factor,)
     return signature.strategy(splits)
 

@@ -1,9 +1,10 @@
 """The ops that graphs call as `shardplan.NAME`: what one rank does where no ATen op does it."""
 
 from shardplan.kernels.alignment import ctc_losses
-from shardplan.kernels.experts import part_of_grouped_mm
+from shardplan.kernels.attention import attend_with_heads, attend_with_mirror
+from shardplan.kernels.expert_layers import experts
+from shardplan.kernels.grouped import part_of_grouped_mm
 from shardplan.kernels.local import (
-    attend_with_heads,
     index_each_row,
     own_rows,
     pairs_as_complex,
@@ -16,8 +17,10 @@ from shardplan.kernels.vocabulary import class_terms, masked_embedding
 
 __all__ = [
     "attend_with_heads",
+    "attend_with_mirror",
     "class_terms",
     "ctc_losses",
+    "experts",
     "index_each_row",
     "masked_embedding",
     "mean_and_variance",

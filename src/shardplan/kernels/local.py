@@ -5,18 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from shardplan.kernels.calls import function_for, tensors_in
-
-
-def attend_with_heads(
-    query: Tensor, key: Tensor, value: Tensor, start: int, group: int, **options: Any
-) -> Tensor:
-    """Attention for the query heads from `start` on, given all key and value heads."""
-    heads = torch.arange(start, start + query.shape[-3], device=query.device) // group
-    key, value = key.index_select(-3, heads), value.index_select(-3, heads)
-    return scaled_dot_product_attention(query, key, value, **options)
 
 
 def index_each_row(source: Tensor, indices: Sequence[Tensor], trailing: int) -> Tensor:

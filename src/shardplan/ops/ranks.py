@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from shardplan.graph.sizes import Sizes, evaluate
 from shardplan.kernels.calls import Objects, call
+from shardplan.kernels.exchange import Counts, Peers
 from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh
 from shardplan.spmd.position import Position
 from shardplan.spmd.rule import Reduction
@@ -49,18 +51,25 @@ def run_on_ranks(
     signature = strategy.signature
     device = tensors[0].device if tensors else torch.device("cpu")
     shares: dict[tuple[int, int], list[tuple[Position, Tensor]]] = defaultdict(list)
-    for rank in range(math.prod(mesh)):
-        position = position_type(mesh, Position.of_rank(mesh, rank).coordinates)
-        if position.index(Layout(strategy.splits).replica_axes(mesh)):
-            continue
-        scope = position.scope(sizes)
+    positions = [
+        position_type(mesh, Position.of_rank(mesh, rank).coordinates)
+        for rank in range(math.prod(mesh))
+    ]
+    positions = [p for p in positions if not p.index(Layout(strategy.splits).replica_axes(mesh))]
+
+    def run(peers: Peers) -> list[Tensor]:
+        position = peers.position
         inputs = [
             _as_input(shard_of(tensor, atoms, layout, position, sizes), layout, position)
             for tensor, atoms, layout in zip(
                 tensors, signature.input_atoms, strategy.inputs, strict=True
             )
         ]
-        results = call(*strategy.call, inputs, scope, device, objects)
+        named = {**objects, "ranks": peers}
+        return call(*strategy.call, inputs, position.scope(sizes), device, named)
+
+    for position, results in _in_rounds(run, positions).items():
+        rank, scope = position.index(tuple(range(len(mesh)))), position.scope(sizes)
         for output, (result, layout) in enumerate(zip(results, strategy.outputs, strict=True)):
             local = signature.output_atoms[output].local_shape(layout)
             promised = signature.op.outputs[output].dtype, [evaluate(n, scope) for n in local]
@@ -74,6 +83,48 @@ def run_on_ranks(
         )
         for (output, _), group in shares.items()
     ]
+
+
+class _NotYetSent(Exception):
+    """Another rank has not reached this exchange."""
+
+
+class _Mailbox(Peers):
+    """Exchanges by plain ops, so that one backward pass runs through all ranks."""
+
+    def __init__(
+        self, position: Position, posted: dict[tuple[int, Position], list[Tensor]]
+    ) -> None:
+        self.position, self._posted, self._turn = position, posted, 0
+
+    def send(self, rows: Tensor, axes: Axes, sent: Counts, received: Counts) -> Tensor:
+        self._turn += 1
+        self._posted[self._turn, self.position] = list(rows.split(list(sent)))
+        senders = [(self._turn, peer) for peer in self.position.peers(axes)]
+        if not all(sender in self._posted for sender in senders):
+            raise _NotYetSent
+        parts = [self._posted[sender][self.position.index(axes)] for sender in senders]
+        if [len(part) for part in parts] != list(received):
+            raise ShapeError("a rank is sent other rows than it waits for")
+        return torch.cat(parts)
+
+    exchange = send
+
+
+def _in_rounds(
+    run: Callable[[Peers], list[Tensor]], positions: Sequence[Position]
+) -> dict[Position, list[Tensor]]:
+    """A rank that would have to wait for another starts again in the next round."""
+    posted: dict[tuple[int, Position], list[Tensor]] = {}
+    results: dict[Position, list[Tensor]] = {}
+    while waiting := [position for position in positions if position not in results]:
+        progress = len(posted) + len(results)
+        for position in waiting:
+            with suppress(_NotYetSent):
+                results[position] = run(_Mailbox(position, posted))
+        if len(posted) + len(results) == progress:
+            raise ShapeError("ranks wait for each other for ever")
+    return {position: results[position] for position in positions}
 
 
 def shard_of(

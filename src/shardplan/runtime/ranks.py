@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
 from shardplan.errors import InputError
+from shardplan.kernels.exchange import Counts, Peers
 from shardplan.spmd.layout import Axes, Mesh, group_size, real_axes
 from shardplan.spmd.position import Position
 
@@ -31,16 +32,24 @@ logging.getLogger("torch.distributed.tensor._redistribute").addFilter(
     lambda record: "flatten mesh dimensions" not in record.getMessage()
 )
 
-_MESHES: WeakKeyDictionary[Any, dict[Mesh, "Ranks"]] = WeakKeyDictionary()
+_MESHES: WeakKeyDictionary[Any, dict[tuple[Mesh, int], "Ranks"]] = WeakKeyDictionary()
 
 
-class Ranks:
-    def __init__(self, mesh: Mesh, device: torch.device) -> None:
-        self.mesh = mesh
-        self.device = device
-        self.world_size = math.prod(mesh)
-        self.position = Position.of_rank(mesh, dist.get_rank())
-        self.device_mesh = init_device_mesh(device.type, mesh)
+class Ranks(Peers):
+    def __init__(self, mesh: Mesh, device: torch.device, stages: int = 1) -> None:
+        """The world is one copy of the mesh for each pipeline stage, with the stage outermost."""
+        self.mesh, self.device, self.stages = mesh, device, stages
+        self.world_size = stages * math.prod(mesh)
+        self.stage, rank = divmod(dist.get_rank(), math.prod(mesh))
+        self.position = Position.of_rank(mesh, rank)
+        self.stage_group = None
+        """The ranks that have this one's position in each pipeline stage."""
+        if stages == 1:
+            self.device_mesh = init_device_mesh(device.type, mesh)
+        else:
+            names = tuple(f"axis{axis}" for axis in range(len(mesh)))
+            whole = init_device_mesh(device.type, (stages, *mesh), mesh_dim_names=("stage", *names))
+            self.device_mesh, self.stage_group = whole[names], whole.get_group("stage")
         self.is_gloo = device.type == "cpu" and dist.get_backend() != "fake"
         self.calls: Counter[tuple[str, Axes]] = Counter()
         self.bytes: Counter[tuple[str, Axes]] = Counter()
@@ -48,10 +57,12 @@ class Ranks:
         axes = real_axes(mesh)
         self._groups: dict[Axes, Any] = {(a,): self.device_mesh.get_group(a) for a in axes}
         # Every rank must create every group, in the same order.
-        for pair in itertools.combinations(axes, 2) if len(axes) == 3 else ():
-            (other,) = set(axes) - set(pair)
-            members = self.device_mesh.mesh.movedim(other, 0).flatten(1).tolist()
-            self._groups[pair] = dist.new_subgroups_by_enumeration(members)[0]
+        grid = torch.arange(self.world_size).view(stages, *mesh)
+        for count in range(2, len(axes) + (stages > 1)):
+            for joined in itertools.combinations(axes, count):
+                inner = grid.movedim([axis + 1 for axis in joined], list(range(-count, 0)))
+                members = inner.reshape(-1, group_size(mesh, joined)).tolist()
+                self._groups[joined] = dist.new_subgroups_by_enumeration(members)[0]
         self._groups.setdefault(axes, dist.group.WORLD)
         is_real = dist.get_backend() != "fake"
         seconds = os.environ.get("SHARDPLAN_TIMEOUT")
@@ -69,6 +80,15 @@ class Ranks:
         result = stacked.new_empty(stacked.shape)
         buffers = _bytes(result), _bytes(stacked.contiguous())
         return self._start(kind, axes, result, dist.all_to_all_single, *buffers)
+
+    def send(self, rows: Tensor, axes: Axes, sent: Counts, received: Counts) -> Tensor:
+        result = rows.new_empty((sum(received), *rows.shape[1:]))
+        self.calls["all_to_all", axes] += 1
+        self.bytes["all_to_all", axes] += max(rows.nbytes, result.nbytes)
+        # A rank with nothing to send or receive takes part all the same: it cannot know that the
+        # others have nothing either.
+        dist.all_to_all_single(result, rows, list(received), list(sent), self._groups[axes])
+        return result
 
     def reduce_scatter(self, stacked: Tensor, axes: Axes) -> Pending:
         """The sum over the ranks of this rank's entry in `stacked`."""
@@ -105,13 +125,13 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(torch.uint8) if tensor.numel() else tensor
 
 
-def join(mesh: Mesh, on_cpu: bool) -> Ranks:
+def join(mesh: Mesh, on_cpu: bool, stages: int = 1) -> Ranks:
     """Join the process group, or start it, and lay the mesh over it."""
     started = dist.is_initialized()
     world_size = dist.get_world_size() if started else int(os.environ.get("WORLD_SIZE", 1))
-    if world_size != math.prod(mesh):
+    if world_size != (devices := stages * math.prod(mesh)):
         raise InputError(
-            f"The plan is for {math.prod(mesh)} devices, but {world_size} "
+            f"The plan is for {devices} devices, but {world_size} "
             f"{'rank is' if world_size == 1 else 'ranks are'} running. Launch it with `shardplan "
             "apply PLAN -- SCRIPT`, or plan for this cluster."
         )
@@ -121,9 +141,9 @@ def join(mesh: Mesh, on_cpu: bool) -> Ranks:
     if not started:
         start_process_group(device)
     meshes = _MESHES.setdefault(dist.group.WORLD, {})
-    if mesh not in meshes:
-        meshes[mesh] = Ranks(mesh, device)
-    return meshes[mesh]
+    if (mesh, stages) not in meshes:
+        meshes[mesh, stages] = Ranks(mesh, device, stages)
+    return meshes[mesh, stages]
 
 
 def start_process_group(device: torch.device) -> None:

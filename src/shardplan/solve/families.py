@@ -1,10 +1,17 @@
 """The hand recipes that suit a cluster, a mesh or a config."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 
-from shardplan.solve.recipes import Roles
+from shardplan.config.model import Recipe
+from shardplan.config.values import MAX_MESH_AXES
+from shardplan.errors import InputError
+from shardplan.graph.sizes import evaluate, product
+from shardplan.solve.recipes import Roles, recipe_decisions
 from shardplan.solve.setting import Setting, divisors
-from shardplan.spmd.layout import Mesh, group_size, real_axes
+from shardplan.spmd.layout import Mesh, group_size, real_axes, smallest_part
+
+_LONG_SEQUENCE = 16_384
 
 
 def families(setting: Setting) -> dict[str, list[Roles]]:
@@ -19,15 +26,62 @@ def families(setting: Setting) -> dict[str, list[Roles]]:
     groups = [
         n for n in divisors(devices) if 1 < n < devices and (n % node == 0 or devices <= node)
     ]
-    of = Roles.of_degrees
-    return {
-        "DDP": [of(devices, 1, 1, False, 1)],
-        "ZeRO-1": [of(1, devices, 1, False, 1)],
-        "FSDP": [of(1, devices, 1, False, 3)],
-        "HSDP": [of(devices // n, n, 1, False, 3) for n in groups],
-        "FSDP x TP": [of(1, devices // n, n, False, 3) for n in dict.fromkeys(widths) if n > 1],
-        "FSDP x TP + SP": [of(1, devices // n, n, True, 3) for n in dict.fromkeys(widths) if n > 1],
+    widths = [n for n in dict.fromkeys(widths) if n > 1]
+    recipes: dict[str, list[dict[str, int]]] = {
+        "DDP": [{"dp_replicate": devices, "zero_stage": 1}],
+        "ZeRO-1": [{"zero_stage": 1}],
+        "FSDP": [{}],
+        "HSDP": [{"dp_replicate": devices // n} for n in groups],
+        "FSDP x TP": [{"tp": n} for n in widths],
+        "FSDP x TP + SP": [{"tp": n, "sequence_parallel": True} for n in widths],
+        **_with_context(setting),
+        **_with_experts(setting),
     }
+    return {name: list(_suitable(setting, options)) for name, options in recipes.items()}
+
+
+def _with_context(setting: Setting) -> dict[str, list[dict[str, int]]]:
+    """Context parallelism can win only where a sample is long, and costs planning time."""
+    config = setting.config
+    devices, node = config.cluster.devices, config.cluster.devices_per_node
+    needed = devices // math.gcd(devices, config.batch.global_size)
+    if (config.batch.seq_len or 0) < _LONG_SEQUENCE:
+        return {}
+    sharing = [n for n in divisors(devices) if n > 1 and n % needed == 0][:2]
+    return {
+        "FSDP x CP": [{"cp": n} for n in sharing],
+        "FSDP x CP x TP + SP": [
+            {"cp": n // tp, "tp": tp, "sequence_parallel": True}
+            for n in sharing
+            for tp in divisors(math.gcd(n, node))[1:]
+            if tp < n
+        ],
+    }
+
+
+def _with_experts(setting: Setting) -> dict[str, list[dict[str, int]]]:
+    cluster = setting.config.cluster
+    most = math.gcd(cluster.devices, *(counts := _expert_counts(setting)))
+    if not counts or most == 1:
+        return {}
+    inside = math.gcd(most, cluster.devices_per_node)
+    sizes = [n for n in dict.fromkeys([inside, most]) if n > 1]
+    return {
+        "FSDP x EP": [{"ep": n} for n in sizes],
+        "FSDP x TP + SP x EP": [
+            {"ep": n, "tp": inside, "sequence_parallel": True} for n in sizes if inside > 1
+        ],
+    }
+
+
+def _suitable(setting: Setting, options: Iterable[dict[str, int]]) -> Iterator[Roles]:
+    """Each recipe that suits the model, with `dp_shard` over the ranks that are left."""
+    for option in options:
+        taken = math.prod(option.get(name, 1) for name in ("dp_replicate", "cp", "tp"))
+        shard = setting.config.cluster.devices // taken
+        recipe = Recipe.model_validate({**option, "dp_shard": shard})
+        if len(recipe.axes) <= MAX_MESH_AXES and not _unsuited(setting, recipe):
+            yield Roles.of(recipe)
 
 
 def recipes_on(mesh: Mesh) -> Iterator[Roles]:
@@ -44,18 +98,71 @@ def recipes_on(mesh: Mesh) -> Iterator[Roles]:
 def configured(setting: Setting) -> Roles:
     recipe = setting.config.recipe
     assert recipe is not None
-    degrees = recipe.dp_replicate, recipe.dp_shard, recipe.tp
-    return Roles.of_degrees(*degrees, recipe.sequence_parallel, recipe.zero_stage)
+    if reason := _unsuited(setting, recipe):
+        raise InputError(reason)
+    return Roles.of(recipe)
+
+
+def _unsuited(setting: Setting, recipe: Recipe) -> str | None:
+    """Why a recipe's context or expert parallelism does not suit the model, if it does not."""
+    if recipe.cp == recipe.ep == 1:
+        return None
+    roles, sizes = Roles.of(recipe), setting.sizes(1)
+    heavy = dict.fromkeys(s for s in setting.factorings.on(roles.mesh).signatures if s.rule.heavy)
+    if recipe.ep > 1:
+        counts = _expert_counts(setting)
+        if not counts:
+            return (
+                f"recipe.ep = {recipe.ep}, but this model has no experts that tokens can be sent "
+                "to; those are the layers that use transformers' experts interface. Remove ep."
+            )
+        if uneven := [count for count in counts if count % recipe.ep]:
+            return (
+                f"recipe.ep = {recipe.ep} does not divide the model's {uneven[0]} experts. Use a "
+                f"divisor of {math.gcd(*counts)}."
+            )
+    if recipe.cp == 1:
+        return None
+    lengths = [evaluate(s.sizes[factor], sizes) for s in heavy for factor in s.length_factors]
+    if not lengths:
+        return (
+            f"recipe.cp = {recipe.cp}, but this model has no sequence of varying length to split. "
+            "Remove cp."
+        )
+    if not smallest_part(min(lengths), roles.mesh, roles.context_axes):
+        return (
+            f"recipe.cp = {recipe.cp} would leave a rank none of the {min(lengths)} positions of "
+            "the sequence. Use a smaller cp."
+        )
+    if recipe.cp_attention != "all-to-all":
+        return None
+    for strategy in recipe_decisions(
+        setting.factorings.on(roles.mesh), roles, 1, setting.pricer(roles.mesh, 1)
+    ).strategies:
+        rule = strategy.signature.rule
+        if rule.queries and not set(roles.context_axes) <= set(strategy.axes):
+            heads = product(rule.sizes[name] for name in rule.heads)
+            return (
+                f'recipe.cp_attention = "all-to-all" cannot share {heads} attention heads evenly '
+                f'among cp = {recipe.cp} x tp = {recipe.tp} ranks. Use "gather", or a smaller cp.'
+            )
+    return None
+
+
+def _expert_counts(setting: Setting) -> list[int]:
+    ops = dict.fromkeys(node.op for node in setting.graph.nodes if node.op.kind == "experts")
+    return [evaluate(op.shape("up")[0], {}) for op in ops]
 
 
 def degrees(roles: Roles) -> list[str]:
     """As a `[recipe]` would give them."""
     mesh = roles.mesh
-    shard = group_size(mesh, roles.shard_axes)
-    tp = 1 if roles.tensor_axis is None else mesh[roles.tensor_axis]
+    shard = group_size(mesh, [axis for axis in roles.shard_axes if axis in roles.data_axes])
     named = {
         "dp_replicate": group_size(mesh, roles.data_axes) // shard,
         "dp_shard": shard,
-        "tp": tp,
+        "cp": group_size(mesh, roles.context_axes),
+        "tp": 1 if roles.tensor_axis is None else mesh[roles.tensor_axis],
+        "ep": group_size(mesh, roles.expert_axes),
     }
     return [f"{name}={degree}" for name, degree in named.items() if degree > 1]

@@ -1,20 +1,22 @@
-"""Hand recipes as decisions: data parallelism, ZeRO, and Megatron's tensor parallelism.
+"""Hand recipes as decisions: ZeRO, and data, tensor, context and expert parallelism.
 
-The tensor-parallel layout comes from the graph alone. A matmul whose input is already split along
+Megatron's tensor-parallel layout comes from the graph alone. A matmul whose input is split along
 one of its weight's factors keeps that split (row-parallel); any other splits its weight's output
-(column-parallel). Other ops follow their inputs.
+(column-parallel). Other ops follow their inputs. Context parallelism splits the sequence of every
+op that has one, and expert parallelism sends each token to the rank that holds its expert.
 """
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from shardplan.config.model import ContextAttention, Recipe
 from shardplan.cost.pricer import Pricer
 from shardplan.graph.sizes import Symbolic
 from shardplan.plan.model import Residency
 from shardplan.program.decisions import Decisions, Storage, source_layouts, stored_mapping
 from shardplan.spmd.factored import Factored
-from shardplan.spmd.layout import Axes, Layout, Mesh, smallest_part
-from shardplan.spmd.signature import Strategy
+from shardplan.spmd.layout import Axes, Layout, Mesh, group_size, real_axes, smallest_part
+from shardplan.spmd.signature import Signature, Strategy
 
 _RESIDENCY: dict[int, Residency] = {1: "accumulated", 2: "held", 3: "per_use"}
 
@@ -28,22 +30,42 @@ class Roles:
     tensor_axis: int | None = None
     sequence_parallel: bool = False
     zero_stage: int = 3
+    context_axes: Axes = ()
+    context_attention: ContextAttention = "auto"
+    expert_axes: Axes = ()
+    """These have one of the other roles too."""
+
+    @staticmethod
+    def of(recipe: Recipe) -> "Roles":
+        def axes_of(*degrees: str) -> Axes:
+            return tuple(a for a, axis in enumerate(recipe.axes) if axis.degree in degrees)
+
+        return Roles(
+            tuple(recipe.mesh_shape),
+            axes_of("dp_shard", "cp"),
+            next(iter(axes_of("tp")), None),
+            recipe.sequence_parallel,
+            recipe.zero_stage,
+            axes_of("cp"),
+            recipe.cp_attention,
+            tuple(a for a, axis in enumerate(recipe.axes) if axis.splits_experts),
+        )
 
     @staticmethod
     def of_degrees(replicate: int, shard: int, tp: int, sequence: bool, stage: int) -> "Roles":
-        mesh = tuple(degree for degree in (replicate, shard, tp) if degree > 1) or (1,)
-        shard_axes = (int(replicate > 1),) if shard > 1 else ()
-        return Roles(mesh, shard_axes, len(mesh) - 1 if tp > 1 else None, sequence, stage)
+        degrees = {"dp_replicate": replicate, "dp_shard": shard, "tp": tp, "zero_stage": stage}
+        return Roles.of(Recipe.model_validate({**degrees, "sequence_parallel": sequence}))
 
     @property
     def data_axes(self) -> Axes:
-        return tuple(a for a, size in enumerate(self.mesh) if size > 1 and a != self.tensor_axis)
+        others = (self.tensor_axis, *self.context_axes)
+        return tuple(axis for axis in real_axes(self.mesh) if axis not in others)
 
 
 def recipe_decisions(
     factored: Factored, roles: Roles, micro_batches: int, pricer: Pricer
 ) -> Decisions:
-    key = "recipe", roles.tensor_axis, roles.sequence_parallel
+    key = "recipe", replace(roles, shard_axes=(), zero_stage=3)
     if key not in pricer.memo:
         pricer.memo[key] = _Cook(factored, roles, pricer).strategies()
     strategies: list[Strategy] = pricer.memo[key]  # type: ignore[assignment]
@@ -68,6 +90,7 @@ class _Cook:
     def __init__(self, factored: Factored, roles: Roles, pricer: Pricer) -> None:
         self.factored, self.roles, self.pricer = factored, roles, pricer
         self.graph = factored.graph
+        self.routers = _routers(factored)
 
     def strategies(self) -> list[Strategy]:
         factored, graph = self.factored, self.graph
@@ -77,7 +100,8 @@ class _Cook:
         for index, node in enumerate(graph.nodes):
             given = [layouts.get(value) for value in node.inputs]
             weights = [value in factored.from_weights_alone for value in node.inputs]
-            key = factored.signatures[index], *given, *weights
+            is_weighted = node.outputs[0] in factored.weighted
+            key = factored.signatures[index], is_weighted, index in self.routers, *given, *weights
             if key not in chosen:
                 chosen[key] = self._choose(index, given, weights)
             strategies.append(chosen[key])
@@ -110,11 +134,49 @@ class _Cook:
             rows = arriving.get(roles.data_axes[0])
         if rows is not None:
             splits[rows] = roles.data_axes
-        if roles.tensor_axis is not None and not all(weights):
+        if weights and all(weights):
+            return signature.strategy(splits)
+        tokens = self._context_factor(index, arriving)
+        if tokens is not None and not signature.rule.queries:
+            splits[tokens] = roles.context_axes
+        if roles.tensor_axis is not None:
             factor = self._tensor_factor(index, arriving, given, weights, rows)
             if factor is not None:
                 splits[factor] = (*splits.get(factor, ()), roles.tensor_axis)
+        for axis in roles.context_axes if signature.rule.queries else ():
+            if (factor := self._attention_factor(signature, splits, axis)) is not None:
+                splits[factor] = (*splits.get(factor, ()), axis)
+        if signature.routed is not None:
+            routed = {**splits, signature.routed: roles.expert_axes}
+            splits = routed if signature.allows(routed, roles.mesh) else splits
         return signature.strategy(splits)
+
+    def _context_factor(self, index: int, arriving: Mapping[int, int]) -> int | None:
+        signature, axes = self.factored.signatures[index], self.roles.context_axes
+        if not axes:
+            return None
+        if self.graph.nodes[index].outputs[0] not in self.factored.weighted:
+            # Positions and labels are small, and their readers slice them. Masks are not small.
+            return signature.query_factor
+        if arriving.get(axes[0]) in signature.length_factors:
+            return arriving[axes[0]]
+        return next((f for f in signature.length_factors if f not in signature.summed), None)
+
+    def _attention_factor(
+        self, signature: Signature, splits: Mapping[int, Axes], axis: int
+    ) -> int | None:
+        """Heads, which an all-to-all trades the sequence for, or else the queries."""
+        style = self.roles.context_attention
+        heads = [
+            factor
+            for factor in signature.numbers(*signature.rule.heads)
+            if self.pricer.number(signature.sizes[factor])
+            % group_size(self.roles.mesh, (*splits.get(factor, ()), axis))
+            == 0
+        ]
+        queries = signature.numbers(signature.rule.queries)
+        choices = {"auto": heads + queries, "all-to-all": heads, "gather": queries}[style]
+        return next(iter(choices), None)
 
     def _tensor_factor(
         self,
@@ -131,14 +193,18 @@ class _Cook:
             for f, n in enumerate(sizes)
             if f != rows and smallest_part(n, self.roles.mesh, [axis])
         ]
-        if signature.rule.heavy and any(weights):
+        if signature.rule.senders:
+            if axis not in self.roles.expert_axes:
+                return next((f for f in usable if f in signature.summed), None)
+            return next(iter(signature.numbers(signature.rule.senders)[-1:]), None)
+        if signature.rule.heavy and any(weights) and index not in self.routers:
             slot = max(
                 (i for i, w in enumerate(weights) if w), key=lambda i: len(signature.inputs[i])
             )
             own, value = signature.inputs[slot], self.graph.nodes[index].inputs[slot]
             if arriving.get(axis, -1) in own:
                 return arriving[axis]
-            lookup = signature.op.kind == "embedding"
+            lookup = signature.op.kind in ("embedding", "head_terms")
             choices = [f for f in usable if f in own and (f in signature.summed) == lookup]
             return min(
                 choices if rows is not None else (),
@@ -155,3 +221,15 @@ class _Cook:
             varying = [f for f in tokens if isinstance(signature.sizes[f], Symbolic)]
             return next(iter(varying or tokens[:-1]), None)
         return arriving.get(axis)
+
+
+def _routers(factored: Factored) -> set[int]:
+    """The matmuls that choose tokens' experts. They are too narrow to split by columns."""
+    graph, found = factored.graph, set[int]()
+    for node, signature in zip(graph.nodes, factored.signatures, strict=True):
+        index = graph.producers.get(node.inputs[1]) if signature.rule.senders else None
+        while index is not None and not factored.signatures[index].rule.heavy:
+            slot = factored.main_input(index)
+            index = None if slot is None else graph.producers.get(graph.nodes[index].inputs[slot])
+        found.update(() if index is None else [index])
+    return found

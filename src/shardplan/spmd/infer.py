@@ -48,9 +48,9 @@ def _extended(
         if isinstance(size, int) and not smallest_part(size, mesh, axes):
             return None
         result[factor] = axes
-    strategy = signature.strategy(result)
-    if len(set(strategy.axes)) < len(strategy.axes):
+    if not signature.allows(result, mesh):
         return None
+    strategy = signature.strategy(result)
     tensors = zip(
         signature.input_atoms + signature.output_atoms,
         strategy.inputs + strategy.outputs,

@@ -113,6 +113,11 @@ def smallest_part(size: int, mesh: Mesh, axes: Sequence[int]) -> int:
     return size
 
 
+def busiest_part(even_share: int, imbalance: float) -> int:
+    """The rows that the rank with the most popular experts is planned to get."""
+    return math.ceil(even_share * imbalance)
+
+
 def local_size(size: Size, axes: Axes) -> Size:
     """A rank's part of `size`, as an expression that calls the rank's own `length`."""
     return Symbolic((f"length({size!r}, {axes})",)) if axes else size

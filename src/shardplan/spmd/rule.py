@@ -32,6 +32,9 @@ class Shard(Protocol):
     def start(self, factor: str) -> Size:
         """Where the part begins. The rule must list the factor as `contiguous`."""
 
+    def cut(self, factor: str) -> tuple[Size, tuple[int, ...]]:
+        """The leading atom of a `contiguous` factor, and the axes that split it."""
+
     def output_shape(self) -> tuple[Size, ...]: ...
 
 
@@ -53,6 +56,14 @@ class Rule:
     heavy: bool = False
     fallback: "tuple[str, Rule] | None" = None
     """A factor, and the rule to use where the mesh's innermost axis does not divide it."""
+    exchanged: str | None = None
+    """A contiguous factor whose split makes the ranks send each other rows inside the op."""
+    senders: str | None = None
+    """If given, the `exchanged` factor splits evenly, and only over axes that split this one too,
+    as experts and their tokens do."""
+    heads: tuple[str, ...] = ()
+    queries: str | None = None
+    """Attention's factors, between which context parallelism chooses."""
 
 
 def rule(

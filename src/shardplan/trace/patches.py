@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from shardplan import torch_private
 from shardplan.graph.ir import leaves
 from shardplan.trace.calls import Verbatim
+from shardplan.trace.experts import recording_experts
 from shardplan.trace.recorder import Recorder
 from shardplan.trace.traced import Traced, Untraceable
 
@@ -27,6 +28,7 @@ def tracing(model: nn.Module, recorder: Recorder, precision: str) -> Iterator[No
     contexts: list[Callable[[], AbstractContextManager[Any]]] = [
         lambda: warnings.catch_warnings(action="ignore"),
         lambda: _following_modules(model, recorder),
+        lambda: recording_experts(model, recorder),
         torch_private.announce_tracing,
         lambda: torch_private.intercept_functions(partial(_function, recorder)),
         lambda: mock.patch.multiple(

@@ -2,6 +2,7 @@
 
 from shardplan.spmd.rules import (
     attention,
+    experts,
     factories,
     indexing,
     linalg,
@@ -19,6 +20,7 @@ from shardplan.spmd.rules import (
 
 __all__ = [
     "attention",
+    "experts",
     "factories",
     "indexing",
     "linalg",
