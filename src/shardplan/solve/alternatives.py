@@ -55,7 +55,7 @@ def alternatives(decisions: Decisions, pricer: Pricer) -> dict[str, list[Alterna
     for indices in repeats.values():
         index, chosen = indices[-1], decisions.strategies[indices[-1]]
         sizes = [pricer.number(size) for size in chosen.signature.sizes]
-        others = [s for s in chosen.signature.strategies(decisions.mesh, sizes) if s is not chosen]
+        others = [s for s in chosen.signature.candidates(decisions.mesh, sizes) if s is not chosen]
         costs = {strategy: cost(index, strategy) for strategy in [chosen, *others]}
         listed = [
             Alternative(

@@ -185,12 +185,14 @@ class Space:
             return [self._fixed.strategies[index]]
         signature = self.factored.signatures[index]
         sizes = [self.pricer.number(size) for size in signature.sizes]
-        strategies = signature.strategies(self.pricer.mesh, sizes)
+        strategies = signature.candidates(self.pricer.mesh, sizes)
         if self.graph.nodes[index].outputs[0] in self.factored.weighted or signature.rule.heavy:
             return list(strategies)
         # Masks and position tables are small or cheap: split their rows, and let readers slice.
-        rows = signature.batch_factor
-        return [s for s in strategies if not any(a for f, a in enumerate(s.splits) if f != rows)]
+        rows = signature.batch_factor, signature.query_factor
+        return [
+            s for s in strategies if not any(a for f, a in enumerate(s.splits) if f not in rows)
+        ]
 
     def _followed_slot(self, index: int, kind: Kind) -> int | None:
         """The input that a node follows, if it has no choice worth making."""
@@ -203,7 +205,8 @@ class Space:
         if producer is not None and not kind.nodes[0] <= producer <= kind.nodes[-1]:
             return None
         if node.outputs[0] not in self.factored.weighted:
-            return slot if signature.batch_factor in (None, *factors) else None
+            rows = {signature.batch_factor, signature.query_factor}
+            return slot if rows <= {None, *factors} else None
         if (
             set(factors) - {None} != set(range(len(signature.sizes)))
             or value not in self.factored.weighted
