@@ -1,18 +1,30 @@
 """Turns a simulation into the plan's `estimate`."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, get_args
 
+from shardplan.cost.buckets import bucket_costs
+from shardplan.cost.device import Turn
 from shardplan.cost.pricer import Pricer, Transfer
-from shardplan.cost.simulator import Simulation, bucket_costs
+from shardplan.cost.simulator import Simulation
 from shardplan.cost.stage import stage_cost
 from shardplan.cost.weights import WeightCost
 from shardplan.graph.segments import segment_name
-from shardplan.plan.model import Collective, Estimate, Memory, ModuleCost, Phase, Time
+from shardplan.plan.model import (
+    Collective,
+    Estimate,
+    Memory,
+    ModuleCost,
+    Phase,
+    StageEstimate,
+    Time,
+)
 from shardplan.plan.names import compress_ranges, family
 from shardplan.program.buckets import Bucket
+from shardplan.program.chunking import HEAD_TERMS
 
 COST_MODEL = 1
 
@@ -30,29 +42,53 @@ def estimate(simulation: Simulation, pricer: Pricer) -> Estimate:
         total(n, *passes) for n in ("compute_s", "recompute_s", "host_wait_s")
     )
     whole = [pricer.op(factored.signatures[i].strategy({})) for i in factored.training_nodes]
-    collectives = _collectives(simulation.transfers)
-    devices = pricer.config.cluster.devices
+    # A chunked head makes its logits again inside its backward.
+    heads = [s for s in factored.signatures if s.op.name == HEAD_TERMS]
+    again = count * sum(int(pricer.op(head.strategy({})).forward.flops) for head in heads)
+    replays, busiest = simulation.replays, simulation.busiest
+    recomputed = math.prod(decisions.mesh) * sum(each.recomputed_flops for each in replays)
+    collectives = _collectives(replays[0].transfers)
     return Estimate(
         cost_model=COST_MODEL,
         step_time_s=simulation.step_time_s,
         peak_memory_bytes=simulation.peak.peak,
-        flops=count * sum(int(cost.forward.flops + cost.backward.flops) for cost in whole),
-        recomputed_flops=int(simulation.recomputed_flops * devices),
-        offloaded_bytes=count * simulation.offloaded_bytes,
-        host_memory_bytes=simulation.offloaded_bytes,
+        flops=count * sum(int(cost.forward.flops + cost.backward.flops) for cost in whole) - again,
+        recomputed_flops=int(recomputed) + again,
+        offloaded_bytes=max(each.offloaded_bytes for each in replays),
+        host_memory_bytes=simulation.host_bytes,
         network_bytes=sum(each.bytes for each in collectives),
         time=Time(
             compute_s=compute,
             recompute_s=recompute,
             network_s=round(max(total("time_s", *passes) - compute - recompute - waiting, 0), 12),
-            offload_s=waiting,
-            optimizer_s=total("time_s", "optimizer"),
+            offload_s=waiting + total("host_wait_s", "optimizer"),
+            optimizer_s=total("compute_s", "optimizer"),
+            bubble_s=round(max(simulation.step_time_s - busiest.busy_s, 0), 12),
         ),
         memory=Memory(**simulation.peak.memory),
         collectives=collectives,
         modules=_modules(simulation, pricer),
         timeline=_timeline(simulation),
+        stages=_stages(simulation) if len(replays) > 1 else [],
     )
+
+
+def _stages(simulation: Simulation) -> list[StageEstimate]:
+    program, found = simulation.program, []
+    names = [segment_name(program.decisions.factored.graph, s.segment) for s in program.stages]
+    for rank, replay in enumerate(simulation.replays):
+        legs = [_stretch([names[k] for k in leg.stages]) for leg in program.legs_on(rank)]
+        found.append(
+            StageEstimate(
+                modules="; ".join(legs), busy_s=replay.busy_s, peak_memory_bytes=replay.peak.peak
+            )
+        )
+    return found
+
+
+def _stretch(names: list[str]) -> str:
+    covered = compress_ranges(dict.fromkeys(names))
+    return " to ".join(dict.fromkeys([covered[0], covered[-1]]))
 
 
 def _collectives(transfers: Mapping[Transfer, int]) -> list[Collective]:
@@ -96,11 +132,14 @@ def _modules(simulation: Simulation, pricer: Pricer) -> dict[str, ModuleCost]:
             families[module].modules[module] = None
         return families[module]
 
-    for stage in program.stages:
+    actions = [action for leg in program.legs for action in leg.forward + leg.backward]
+    runs = Counter(action.stage for action in actions if action.kind != "backward")
+    regathers = {a.stage for a in actions if a.kind == "backward" and not a.back_to_back}
+    for k, stage in enumerate(program.stages):
         summary = stage_cost(stage.body, pricer)
         for each, cost in summary.costs.items():
             own = tally(graph.nodes[stage.segment.nodes.start + each.place[0]].module)
-            again = each.fate == "recompute"
+            again = runs[k] - 1 + (each.fate == "recompute")
             own.sums["compute_s"] += count * (cost.forward.compute_s + cost.backward.compute_s)
             own.sums["recompute_s"] += count * cost.forward.compute_s * again
             for transfer in cost.forward.transfers * (1 + again) + cost.backward.transfers:
@@ -110,7 +149,7 @@ def _modules(simulation: Simulation, pricer: Pricer) -> dict[str, ModuleCost]:
             own.sums["offloaded_bytes"] += count * saved * (each.fate == "offload")
         names = program.decisions.factored.parameter_names
         for bucket in bucket_costs(program, stage, pricer):
-            gathers, reductions = _times(bucket.bucket, count)
+            gathers, reductions = _times(bucket.bucket, count, runs[k], k in regathers)
             for member, weight in zip(bucket.bucket.members, bucket.members, strict=True):
                 own = tally(names[stage.inputs[member.slot]].rpartition(".")[0])
                 _add_weight(own, weight, gathers, count)
@@ -133,9 +172,10 @@ def _modules(simulation: Simulation, pricer: Pricer) -> dict[str, ModuleCost]:
     }
 
 
-def _times(bucket: Bucket, micro_batches: int) -> tuple[int, int]:
+def _times(bucket: Bucket, micro_batches: int, runs: int, regathers: bool) -> tuple[int, int]:
     """How often a step gathers a bucket, and how often it reduces its gradients."""
-    gathers = micro_batches * (1 + bucket.regathered) if bucket.residency == "per_use" else 1
+    each = runs + (bucket.regathered and regathers)
+    gathers = micro_batches * each if bucket.residency == "per_use" else 1
     return gathers, micro_batches if bucket.reduces_every_time else 1
 
 
@@ -155,16 +195,17 @@ def _timeline(simulation: Simulation) -> list[Phase]:
     stages, graph = simulation.program.stages, simulation.program.decisions.factored.graph
     names = [segment_name(graph, stage.segment) for stage in stages]
     phases = []
+    # A pipeline mixes its micro-batches. The timeline shows each one's passes together.
+    in_turn = sorted(simulation.spans, key=lambda span: get_args(Turn).index(span.turn))
     for (kind, turn, _), group in groupby(
-        simulation.spans, key=lambda span: (span.kind, span.turn, stages[span.stage].segment.kind)
+        in_turn, key=lambda span: (span.kind, span.turn, stages[span.stage].segment.kind)
     ):
         spans = list(group)
-        covered = compress_ranges(names[span.stage] for span in spans)
         phases.append(
             Phase(
                 name="optimizer"
                 if kind == "optimizer"
-                else " to ".join(dict.fromkeys([covered[0], covered[-1]])),
+                else _stretch([names[span.stage] for span in spans]),
                 kind=kind,
                 micro_batch=turn,
                 segments=len(spans),

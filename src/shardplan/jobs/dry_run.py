@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -24,6 +23,7 @@ from shardplan.runtime.batches import Batch
 from shardplan.runtime.engine import Engine, Variant
 from shardplan.runtime.host import HostMemory, Wait
 from shardplan.runtime.materialize import owners, replace_parameter, shard_slices
+from shardplan.runtime.parking import offload_state_of
 from shardplan.runtime.ranks import Ranks
 from shardplan.spmd.layout import Axes
 from shardplan.torch_private import (
@@ -47,7 +47,7 @@ def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str
         traced = trace_as_planned(model, plan, source.loss)
     progress("Running one step")
     with fake_process_group(cluster.devices):
-        ranks = Ranks(tuple(plan.mesh.shape), torch.device("cpu"))
+        ranks = Ranks(tuple(plan.mesh.shape), torch.device("cpu"), plan.pipeline_stages)
         ranks.is_gloo = cluster.is_cpu
         traced = traced if cluster.is_cpu else _as_on_cuda(traced)
         engine = _CountingEngine(model, plan, traced, source.loss, ranks)
@@ -61,9 +61,10 @@ def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str
     calls, sizes = ranks.calls - engine.label_calls, ranks.bytes - engine.label_bytes
     collectives = _beside_the_plan(plan, calls, sizes)
     pairs = [each[key] for each in collectives for key in ("count", "bytes")]
+    estimated = (plan.estimate.stages or [plan.estimate])[0].peak_memory_bytes
     return {
         "ranks": cluster.devices,
-        "peak_memory_bytes": {"measured": peak, "estimated": plan.estimate.peak_memory_bytes},
+        "peak_memory_bytes": {"measured": peak, "estimated": estimated},
         "collectives_match": all(pair["measured"] == pair["estimated"] for pair in pairs),
         "collectives": collectives,
         "label_counts": [
@@ -87,18 +88,22 @@ class _CountingEngine(Engine):
 
 
 def _metered_step(engine: Engine, mode: FakeTensorMode) -> int:
-    engine.host = cache(lambda: HostMemory(_FakeLink(mode)))
+    engine.link = lambda: _FakeLink(mode)
     with mode:
         _give_fake_shards(engine)
         batch = _fake_batch(engine)
-        weights = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
+        trained = {name: p for name, p in engine.model.named_parameters() if p.requires_grad}
+        weights = list(trained.values())
         # On plain shards, the optimizer is spared DTensor's own trial runs on whole fake tensors.
         shards = [local(weight).requires_grad_() for weight in weights]
         optimizer = planned_optimizer(
             engine.plan, shards, lr=1e-4, foreach=not engine.plan.config.cluster.is_cpu
         )
-        for shard in shards:
+        host = HostMemory(engine.link())
+        for name, shard in zip(trained, shards, strict=True):
             shard.grad = torch.empty_like(shard)
+            if name in engine.planned.decisions.offloaded_state:
+                offload_state_of(shard, host)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -114,6 +119,9 @@ def _metered_step(engine: Engine, mode: FakeTensorMode) -> int:
 def _give_fake_shards(engine: Engine) -> None:
     ranks, precision = engine.ranks, engine.plan.config.train.precision
     for name, places in owners(engine.model).items():
+        if ranks.stage not in engine.homes[name]:
+            engine.absent.remove([name], places)
+            continue
         whole, stored = getattr(*places[0]), engine.planned.decisions.parameters[name].stored
         shape = [part.stop - part.start for part in shard_slices(whole.shape, stored, ranks)]
         shard = torch.empty(shape, dtype=stored_dtype(whole.dtype, precision))

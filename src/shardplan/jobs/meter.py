@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.distributed.tensor import DTensor
 
+from shardplan.runtime.parking import is_parked
 from shardplan.torch_private import TorchDispatchMode
 
 
@@ -46,7 +47,8 @@ def training_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[T
     """The tensors that live from one step to the next."""
     gradients = [parameter.grad for parameter in model.parameters()]
     states = [value for state in optimizer.state.values() for value in state.values()]
-    return _tensors([*model.parameters(), *model.buffers(), *gradients, *states])
+    tensors = _tensors([*model.parameters(), *model.buffers(), *gradients, *states])
+    return [tensor for tensor in tensors if not is_parked(tensor)]
 
 
 def local(tensor: Tensor) -> Tensor:

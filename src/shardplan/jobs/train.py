@@ -18,8 +18,8 @@ from shardplan.jobs.steps import Trainer, measured_costs
 from shardplan.models import ModelSource
 from shardplan.models.hf_config import silenced
 from shardplan.plan import read_plan
-from shardplan.runtime.apply import config_directory, shard, trace_as_planned
-from shardplan.runtime.ranks import Ranks, join
+from shardplan.runtime.apply import config_directory, ranks_for, shard, trace_as_planned
+from shardplan.runtime.ranks import Ranks
 from shardplan.runtime.tensor_files import find_tensors
 
 
@@ -27,7 +27,7 @@ def run(
     path: str, steps: int, data: str | None, learning_rate: float, seed: int, log: str | None
 ) -> dict[str, Any] | None:
     plan = read_plan(path)
-    ranks = join(tuple(plan.mesh.shape), plan.config.cluster.is_cpu)
+    ranks = ranks_for(plan)
     source = ModelSource(plan.config, config_directory(plan, path))
     speaks = dist.get_rank() == 0
     with _one_download_per_node(ranks):

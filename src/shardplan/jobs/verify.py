@@ -14,7 +14,7 @@ from shardplan.jobs.steps import Trainer, measured_costs
 from shardplan.models import ModelSource
 from shardplan.models.hf_config import silenced
 from shardplan.plan import Plan, read_plan
-from shardplan.runtime.apply import config_directory, shard, trace_as_planned
+from shardplan.runtime.apply import config_directory, ranks_for, shard, trace_as_planned
 from shardplan.runtime.compare import (
     TOLERANCE,
     Difference,
@@ -24,7 +24,7 @@ from shardplan.runtime.compare import (
     sharded_step,
     unsharded_step,
 )
-from shardplan.runtime.ranks import Ranks, join
+from shardplan.runtime.ranks import Ranks
 from shardplan.trace.stand_ins import stored_dtype
 from shardplan.trace.trees import map_tree
 
@@ -46,7 +46,7 @@ def run(path: str, seed: int) -> dict[str, Any]:
 
 def verify(plan: Plan, source: ModelSource, seed: int = 0) -> dict[str, Any]:
     """Every rank calls this. Only rank 0's report has the comparison with the unsharded model."""
-    ranks = join(tuple(plan.mesh.shape), plan.config.cluster.is_cpu)
+    ranks = ranks_for(plan)
     built = _build(source, seed)
     traced = trace_as_planned(built, plan, source.loss)
     steady = without_dropout(traced)

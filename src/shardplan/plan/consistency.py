@@ -24,9 +24,10 @@ def check_consistency(plan: Plan) -> None:
             _check_split(("alternatives", name, index, "split"), alternative.split, mesh_axes)
     for index, collective in enumerate(plan.estimate.collectives):
         check_axes(("estimate", "collectives", index, "axes"), [collective.axes], mesh_axes)
-    for fate, entries in plan.schedule:
+    _check_pipeline(plan)
+    for fate in ("recompute", "offload", "offload_optimizer"):
         try:
-            check_ranges(entries)
+            check_ranges(getattr(plan.schedule, fate))
         except InputError as error:
             raise KeyProblem(("schedule", fate), str(error)) from None
 
@@ -36,7 +37,8 @@ def _check_mesh(plan: Plan) -> None:
     if (product := math.prod(shape)) * plan.pipeline_stages != devices:
         raise KeyProblem(
             ("mesh", "shape"),
-            f"{shape} multiplies to {product}, but the plan's cluster has {devices} devices",
+            f"{shape} multiplies to {product}, but the plan's cluster has {devices} devices"
+            + f" in {plan.pipeline_stages} stages" * (plan.pipeline_stages > 1),
         )
     check_axes(("mesh", "data_axes"), [plan.mesh.data_axes], len(shape))
 
@@ -52,6 +54,18 @@ def _check_mesh(plan: Plan) -> None:
             ("micro_batches",),
             f"{plan.micro_batches} does not divide the {rows} samples of each data rank",
         )
+
+
+def _check_pipeline(plan: Plan) -> None:
+    stages, pipeline = plan.pipeline_stages, plan.pipeline
+    legs = len(pipeline.cuts) + 1 if pipeline else 1
+    if legs % stages or (pipeline and stages == 1):
+        raise KeyProblem(("pipeline",), f"{legs} legs cannot be shared among {stages} stages")
+    if pipeline and (pipeline.schedule == "interleaved") != (legs > stages):
+        raise KeyProblem(("pipeline", "schedule"), f"does not suit {legs} legs on {stages} stages")
+    if plan.micro_batches < stages or (legs > stages and plan.micro_batches % stages):
+        amount = "a multiple of" if legs > stages else "at least"
+        raise KeyProblem(("micro_batches",), f"must be {amount} the {stages} pipeline stages")
 
 
 def _check_parameter(key: KeyPath, parameter: Parameter, mesh_axes: int) -> None:

@@ -94,6 +94,20 @@ class Schedule(Record):
     """Ops that run again in backward. `OP<N` is the change of layout of the op's Nth input."""
     offload: list[str] = []
     """Ops whose results wait in host memory."""
+    checkpoints: list[tuple[str, str]] = []
+    """The first and last op of each run of segments that saves nothing at first, and runs again
+    for its backward. Runs may lie inside one another."""
+    offload_optimizer: list[str] = []
+    """Parameters whose optimizer state waits in host memory."""
+
+
+class Pipeline(Record):
+    """The model is cut into legs. Leg n runs on stage n, modulo the number of stages."""
+
+    schedule: Literal["1f1b", "interleaved"]
+    """`interleaved` where each stage has several legs."""
+    cuts: Annotated[list[str], Field(min_length=1)]
+    """The first parameter of each leg but the first."""
 
 
 class Memory(Record):
@@ -110,7 +124,7 @@ class Memory(Record):
 
 
 class Time(Record):
-    """Where one step's seconds go. The parts add up to the step."""
+    """Where one step's seconds go, on the busiest device. The parts add up to the step."""
 
     compute_s: NonNegativeFloat = 0
     recompute_s: NonNegativeFloat = 0
@@ -119,10 +133,13 @@ class Time(Record):
     offload_s: NonNegativeFloat = 0
     """Waiting for the host link."""
     optimizer_s: NonNegativeFloat = 0
+    bubble_s: NonNegativeFloat = 0
+    """Waiting for other pipeline stages, and for what they send."""
 
 
 class Collective(Record):
-    """All collectives of one kind over the same axes in one step, on one device."""
+    """All collectives of one kind over the same axes in one step, on one device of the first
+    pipeline stage."""
 
     kind: CollectiveKind
     axes: list[NonNegativeInt]
@@ -169,6 +186,14 @@ class Phase(Record):
     """Memory at the worst moment of its last segment."""
 
 
+class StageEstimate(Record):
+    """One pipeline stage."""
+
+    modules: str
+    busy_s: NonNegativeFloat
+    peak_memory_bytes: NonNegativeInt
+
+
 class Estimate(Record):
     cost_model: PositiveInt
     """The version of the cost model. Estimates of different versions are not comparable."""
@@ -190,6 +215,8 @@ class Estimate(Record):
     collectives: list[Collective]
     modules: dict[str, ModuleCost]
     timeline: list[Phase]
+    stages: list[StageEstimate] = []
+    """Empty without a pipeline."""
 
 
 class Solver(Record):
@@ -226,7 +253,10 @@ class Plan(Record):
     graph: Fingerprint
     mesh: MeshSpec
     micro_batches: PositiveInt
-    pipeline_stages: Literal[1]
+    pipeline_stages: PositiveInt
+    pipeline: Pipeline | None = None
+    loss_chunks: PositiveInt = 1
+    """The ranges of the vocabulary in which the output head and its loss are computed."""
     parameters: dict[str, Parameter]
     ops: dict[str, dict[str, list[NonNegativeInt]]]
     """Per op (`MODULE:OP`, or `MODULE:OP#2` for the second), the mesh axes that split each dim:

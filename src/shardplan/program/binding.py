@@ -6,8 +6,10 @@ from shardplan.errors import InputError, StalePlanError
 from shardplan.graph.fingerprint import graph_digest, module_digests
 from shardplan.graph.ir import Graph
 from shardplan.plan import Plan
-from shardplan.plan.model import Factor, Parameter, Schedule
+from shardplan.plan.model import Factor, Parameter, Pipeline, Schedule
 from shardplan.plan.names import Lookup, compress, compress_ranges, expand_ranges, family
+from shardplan.program.actions import Checkpoint, crossing_pair
+from shardplan.program.chunking import chunked
 from shardplan.program.decisions import (
     THE_OP,
     Decisions,
@@ -17,6 +19,7 @@ from shardplan.program.decisions import (
     followed,
     source_layouts,
 )
+from shardplan.program.outline import outline, training_outline
 from shardplan.spmd.factored import Factored
 from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh
 from shardplan.spmd.signature import Signature, Strategy
@@ -65,7 +68,8 @@ def _role(decisions: Decisions, value: int, layout: Layout) -> str:
         pairs = zip(signature.inputs[slot], layout.splits, strict=True)
         summed = {factor in signature.summed for factor, axes in pairs if axes}
         if signature.rule.heavy and summed == {True}:
-            return "vocabulary-parallel" if signature.op.kind == "embedding" else "row-parallel"
+            by_token = signature.op.kind in ("embedding", "head_terms")
+            return "vocabulary-parallel" if by_token else "row-parallel"
         if signature.rule.heavy and summed == {False}:
             return "column-parallel"
     return "split"
@@ -80,7 +84,38 @@ def describe_schedule(decisions: Decisions) -> Schedule:
             names[i] if slot == THE_OP else f"{names[i]}<{slot}" for i, slot in places
         )
 
-    return Schedule(recompute=listed("recompute"), offload=listed("offload"))
+    segments, offloaded = decisions.factored.segments, decisions.offloaded_state
+    return Schedule(
+        recompute=listed("recompute"),
+        offload=listed("offload"),
+        checkpoints=[
+            (names[segments[start].nodes[0]], names[segments[stop - 1].nodes[-1]])
+            for start, stop in sorted(decisions.checkpoints, key=lambda run: (run[0], -run[1]))
+        ],
+        offload_optimizer=compress_ranges(
+            filter(offloaded.__contains__, decisions.factored.graph.parameters)
+        ),
+    )
+
+
+def describe_pipeline(decisions: Decisions) -> Pipeline | None:
+    if not decisions.cuts:
+        return None
+    outlines = training_outline(decisions.factored)
+    return Pipeline(
+        schedule="1f1b" if len(decisions.cuts) < decisions.pipeline_stages else "interleaved",
+        cuts=[each.parameters[0] for each in outlines if each.number in decisions.cuts],
+    )
+
+
+def training_graph(plan: Plan, traced: Graph, *, strict: bool = True) -> Graph:
+    """The graph that a plan's decisions refer to: the traced one, with its loss chunked."""
+    if plan.loss_chunks == 1:
+        return traced
+    graph = chunked(traced, plan.loss_chunks)
+    if graph is None and strict:
+        raise InputError("The plan chunks the loss, and this model's cannot be. Plan again.")
+    return graph or traced
 
 
 def bind(plan: Plan, factored: Factored, *, strict: bool = True) -> Decisions:
@@ -111,8 +146,62 @@ def bind(plan: Plan, factored: Factored, *, strict: bool = True) -> Decisions:
         strategies.append(strategy or followed(factored, index, layouts))
         for value, layout in zip(node.outputs, strategies[-1].outputs, strict=True):
             layouts.setdefault(value, layout)
-    fates = _fates(plan.schedule, graph, strict)
-    return Decisions(factored, mesh, data_axes, plan.micro_batches, strategies, parameters, fates)
+    offloaded = frozenset(expand_ranges(plan.schedule.offload_optimizer))
+    if unknown := offloaded - parameters.keys():
+        raise InputError(f"schedule.offload_optimizer names {min(unknown)}, which is no parameter.")
+    cuts = _cuts(plan.pipeline.cuts, factored) if plan.pipeline else ()
+    return Decisions(
+        factored,
+        mesh,
+        data_axes,
+        plan.micro_batches,
+        strategies,
+        parameters,
+        _fates(plan.schedule, graph, strict),
+        _checkpoints(plan.schedule, factored, cuts, strict),
+        offloaded,
+        plan.pipeline_stages,
+        cuts,
+    )
+
+
+def _cuts(names: Sequence[str], factored: Factored) -> tuple[int, ...]:
+    graph = factored.graph
+    first, *others = outline(factored, graph.outputs if graph.loss is None else [graph.loss])
+    users = {name: each.number for each in others for name in each.parameters}
+    cuts = [first.number]
+    for name in names:
+        if users.get(name, -1) <= cuts[-1]:
+            raise InputError(
+                f"The plan starts a pipeline stage at {name}, but the model does not reach that "
+                "parameter after the stage before. Undo the edit, or plan again."
+            )
+        cuts.append(users[name])
+    return tuple(cuts[1:])
+
+
+def _checkpoints(
+    schedule: Schedule, factored: Factored, cuts: Sequence[int], strict: bool
+) -> tuple[Checkpoint, ...]:
+    names = factored.graph.names
+    starts = {names[each.nodes[0]]: n for n, each in enumerate(factored.segments) if each.nodes}
+    stops = {names[each.nodes[-1]]: n + 1 for n, each in enumerate(factored.segments) if each.nodes}
+    runs = []
+    for first, last in schedule.checkpoints:
+        start, stop = starts.get(first, len(names)), stops.get(last, 0)
+        if start < stop and not any(start < cut < stop for cut in cuts):
+            runs.append((start, stop))
+        elif strict:
+            raise InputError(
+                f"schedule.checkpoints has {first} to {last}, which is not a run of whole segments "
+                "within one pipeline stage. Undo the edit, or plan again."
+            )
+    if pair := crossing_pair(runs):
+        raise InputError(
+            f"schedule.checkpoints: the run from {names[factored.segments[pair[1][0]].nodes[0]]} "
+            "starts inside another and ends outside it. Undo the edit, or plan again."
+        )
+    return tuple(runs)
 
 
 def _real(axes: Sequence[int], mesh: Mesh) -> Axes:

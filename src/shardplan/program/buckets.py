@@ -49,6 +49,7 @@ def buckets_of(program: Program, stage: Stage) -> tuple[Bucket, ...]:
         way = route(atoms, storage.layout, storage.stored, decisions.mesh)
         regathered = (
             storage.residency == "per_use"
+            and stage.has_backward
             and value in stage.finished
             and slot in stage.body.read_in_backward
             and slot not in stage.body.shown_by_outputs

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from shardplan.plan.model import Residency
+from shardplan.program.actions import Checkpoint
 from shardplan.spmd.factored import Factored
 from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh, largest_part, real_axes
 from shardplan.spmd.signature import Strategy
@@ -34,6 +35,14 @@ class Decisions:
     parameters: Mapping[str, Storage]
     fates: Mapping[Place, Fate] = field(default_factory=dict)
     """Only those that are not kept."""
+    checkpoints: tuple[Checkpoint, ...] = ()
+    """Runs of segments that save nothing at first, and run again for their backward."""
+    offloaded_state: frozenset[str] = frozenset()
+    """The parameters whose optimizer state waits in host memory."""
+    pipeline_stages: int = 1
+    cuts: tuple[int, ...] = ()
+    """The first segment of each leg but the first. Leg n runs on pipeline stage n, modulo their
+    number."""
 
 
 def source_layouts(

@@ -7,7 +7,9 @@ from weakref import WeakKeyDictionary
 
 from shardplan.graph.ir import TensorType
 from shardplan.graph.segments import Segment
+from shardplan.program.actions import Leg
 from shardplan.program.decisions import THE_OP, Decisions, Fate, Place, source_layouts
+from shardplan.program.outline import Outline, legs_of, outline
 from shardplan.spmd.factored import Factored
 from shardplan.spmd.layout import Atoms, Layout
 from shardplan.spmd.reshard import Step, reshard_steps
@@ -87,32 +89,47 @@ class Stage:
     outputs: tuple[int, ...]
     """The graph values that the body returns. The last stage returns the program's results."""
     parameters: tuple[str, ...]
-    """Those that this stage is the first to use."""
+    """Those that this stage is the first of its leg to use."""
     finished: tuple[int, ...]
-    """The inputs that no later stage reads."""
+    """The inputs that no later stage reads; for a parameter, no later stage of the leg."""
+    has_backward: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     decisions: Decisions
     stages: tuple[Stage, ...]
+    legs: tuple[Leg, ...]
+    layouts: Mapping[int, Layout]
+    """Of the values that pass between stages."""
+
+    def legs_on(self, pipeline_stage: int) -> tuple[Leg, ...]:
+        return self.legs[pipeline_stage :: self.decisions.pipeline_stages]
+
+    def parameters_on(self, pipeline_stage: int) -> list[str]:
+        """The first pipeline stage also holds those that no op uses."""
+        return [name for name, homes in self.homes.items() if pipeline_stage in homes]
+
+    @cached_property
+    def homes(self) -> dict[str, list[int]]:
+        """The pipeline stages that hold each parameter."""
+        count, names = self.decisions.pipeline_stages, self.decisions.parameters
+        users: dict[str, set[int]] = {name: set() for name in names}
+        for number, leg in enumerate(self.legs):
+            for name in (name for k in leg.stages for name in self.stages[k].parameters):
+                users[name].add(number % count)
+        return {name: sorted(found) or [0] for name, found in users.items()}
+
+    @cached_property
+    def reaches_gradient(self) -> frozenset[int]:
+        """The values that backward gives a gradient, when it starts from the results."""
+        graph, found = self.decisions.factored.graph, set(self.stages[-1].outputs)
+        for node in reversed(graph.nodes):
+            if any(graph.types[v].differentiable and v in found for v in node.outputs):
+                found.update(node.inputs)
+        return frozenset(value for value in found if graph.types[value].differentiable)
 
 
-@dataclass(frozen=True, eq=False)
-class Outline:
-    """The part of a stage that no decision changes."""
-
-    segment: Segment
-    nodes: tuple[int, ...]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    parameters: tuple[str, ...]
-    finished: tuple[int, ...]
-    shape: object
-    """Equal for outlines that differ in nothing but the values that they connect to."""
-
-
-_OUTLINES: WeakKeyDictionary[Factored, dict[Hashable, list[Outline]]] = WeakKeyDictionary()
 _BODIES: WeakKeyDictionary[Factored, dict[Hashable, Body]] = WeakKeyDictionary()
 
 
@@ -127,7 +144,7 @@ def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
     for (index, slot), fate in decisions.fates.items():
         fates.setdefault(index, []).append((slot, fate))
     bodies, stages = _BODIES.setdefault(factored, {}), []
-    outlines = outline(factored, wanted)
+    outlines = outline(factored, wanted, decisions.cuts)
     for each in outlines:
         exports = tuple(results) if each is outlines[-1] else ()
         key = (
@@ -144,50 +161,11 @@ def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
             position = graph.nodes[index].outputs.index(value)
             layouts[value] = decisions.strategies[index].outputs[position]
         outputs = each.outputs + tuple(value for value, _ in exports)
-        stages.append(
-            Stage(each.segment, bodies[key], each.inputs, outputs, each.parameters, each.finished)
-        )
-    return Program(decisions, tuple(stages))
-
-
-def outline(factored: Factored, wanted: Sequence[int]) -> list[Outline]:
-    cached = _OUTLINES.setdefault(factored, {})
-    if tuple(wanted) in cached:
-        return cached[tuple(wanted)]
-    graph, needed = factored.graph, factored.needed_for(wanted)
-    parts = [(s, [i for i in s.nodes if i in needed]) for s in factored.segments]
-    parts = [part for part in parts if part[1]] or parts[-1:]
-    reads = [[value for i in nodes for value in graph.nodes[i].inputs] for _, nodes in parts]
-    reads[-1] += [*wanted, *graph.updates.values()]
-    first_read = {value: k for k in reversed(range(len(parts))) for value in reads[k]}
-    last_read = {value: k for k in range(len(parts)) for value in reads[k]}
-    shapes: dict[Hashable, object] = {}
-    outlines = cached[tuple(wanted)] = []
-    for k, (segment, nodes) in enumerate(parts):
-        made = [value for index in nodes for value in graph.nodes[index].outputs]
-        own = set(made)
-        inputs = tuple(value for value in dict.fromkeys(reads[k]) if value not in own)
-        outputs = tuple(value for value in made if last_read.get(value, k) > k)
-        names = factored.parameter_names
-        shape = (
-            segment.kind,
-            tuple(index - segment.nodes.start for index in nodes),
-            tuple(map(made.index, outputs)),
-            tuple(value in factored.batching.scaled for value in made),
-            tuple(wanted) if k == len(parts) - 1 else None,
-        )
-        outlines.append(
-            Outline(
-                segment,
-                tuple(nodes),
-                inputs,
-                outputs,
-                tuple(names[v] for v in inputs if v in names and first_read[v] == k),
-                tuple(value for value in inputs if last_read[value] == k),
-                shapes.setdefault(shape, object()),
-            )
-        )
-    return outlines
+        tracked = any(graph.types[value].differentiable for value in outputs)
+        wiring = each.inputs, outputs, each.parameters, each.finished
+        stages.append(Stage(each.segment, bodies[key], *wiring, tracked))
+    legs = legs_of(factored, wanted, decisions.cuts, decisions.checkpoints)
+    return Program(decisions, tuple(stages), legs, layouts)
 
 
 def _lower_body(

@@ -19,9 +19,11 @@ from shardplan.runtime.agreement import first_disagreement, together
 from shardplan.runtime.batches import checksum
 from shardplan.runtime.engine import Engine
 from shardplan.runtime.guards import Snapshot
+from shardplan.runtime.host import HostMemory
 from shardplan.runtime.materialize import materialize
 from shardplan.runtime.model import ShardedModel, sharded_class
-from shardplan.runtime.ranks import join
+from shardplan.runtime.parking import offload_state_of
+from shardplan.runtime.ranks import Ranks, join
 from shardplan.trace.inputs import Inputs
 from shardplan.trace.tracer import LossFunction, Trace, trace
 
@@ -52,7 +54,7 @@ def apply(
     if not path:
         raise InputError("Pass the plan's path, or launch with `shardplan apply PLAN -- SCRIPT`.")
     loaded = _agreed_plan(Path(path))
-    with together(join(tuple(loaded.mesh.shape), loaded.config.cluster.is_cpu)):
+    with together(ranks_for(loaded)):
         loss = load_loss(loaded.config, config_directory(loaded, path))
         traced = trace_as_planned(model, loaded, loss)
     return shard(model, loaded, traced, loss, weights=weights, fresh=fresh)
@@ -74,6 +76,10 @@ def _agreed_plan(path: Path) -> Plan:
     if difference := first_disagreement(everyone, {"the plan's hash": digest[:12]}):
         raise InputError(f"The ranks hold different plans: {difference}. Copy one to every node.")
     return plan
+
+
+def ranks_for(plan: Plan) -> Ranks:
+    return join(tuple(plan.mesh.shape), plan.config.cluster.is_cpu, plan.pipeline_stages)
 
 
 def config_directory(plan: Plan, path: str | os.PathLike[str]) -> Path:
@@ -112,7 +118,7 @@ def shard(
     weights: str | os.PathLike[str] | None = None,
     fresh: Collection[str] = (),
 ) -> ShardedModel:
-    ranks = join(tuple(plan.mesh.shape), plan.config.cluster.is_cpu)
+    ranks = ranks_for(plan)
     with together(ranks):
         _refuse_meta_constants(model, traced)
         engine = Engine(model, plan, traced, loss, ranks)
@@ -122,10 +128,17 @@ def shard(
             f"The model reads a tensor that is neither a parameter nor a buffer, and {difference}. "
             "Register it as a buffer, and all ranks get rank 0's."
         )
-    stored = {name: kept.stored for name, kept in engine.planned.decisions.parameters.items()}
+    decisions = engine.planned.decisions
+    stored = {
+        n: kept.stored for n, kept in decisions.parameters.items() if ranks.stage in engine.homes[n]
+    }
     source = None if weights is None else os.fspath(weights)
     patterns = [fresh] if isinstance(fresh, str) else fresh
-    materialize(model, stored, ranks, plan.config.train.precision, source, patterns)
+    engine.absent = materialize(model, stored, ranks, plan.config.train.precision, source, patterns)
+    if parked := decisions.offloaded_state & stored.keys():
+        host = HostMemory(engine.link())
+        for name in parked:
+            offload_state_of(model.get_parameter(name), host)
     model.__class__ = cast(Any, sharded_class(cast(Any, type(model))))
     model._shardplan = cast(Any, engine)
     model._as_sharded = cast(Any, Snapshot(model))

@@ -21,6 +21,7 @@ from shardplan.runtime.agreement import first_disagreement, gathered, meet, toge
 from shardplan.runtime.export_layout import describe_export
 from shardplan.runtime.model import ShardedModel
 from shardplan.runtime.optimizers import check_optimizer
+from shardplan.runtime.parking import park
 from shardplan.trace.trees import tree_leaves
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -50,12 +51,18 @@ def save(
         described = [
             _describe(each, index, sharded, tensors) for index, each in _numbered(optimizer)
         ]
+    leads_stage = not any(ranks.position.coordinates)
+    stages = [each for each in gathered(ranks, leads_stage and described) if each is not False]
+    with together(ranks), folder.explained(failure):
         if is_first:
+            described = [_merged(parts) for parts in zip(*stages, strict=True)]
+            with sharded._shardplan.absent.on_meta():
+                layout = json.dumps(describe_export(sharded))
             state = {"model": others, "optimizers": described, "random": generators, "extra": extra}
             torch.save(state, pickled := io.BytesIO())
             shards = folder.new_shards(Path(path))
             _write(shards / folder.STATE_FILE, pickled.getvalue())
-            _write(shards / folder.EXPORT_FILE, json.dumps(describe_export(sharded)).encode())
+            _write(shards / folder.EXPORT_FILE, layout.encode())
             name = shards.name
     shards = Path(path) / gathered(ranks, name)[0]
     with together(ranks):
@@ -84,7 +91,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         with folder.explained(f"Cannot read the checkpoint {path}"):
             state = torch.load(shards / folder.STATE_FILE, "cpu", weights_only=False)
         tensors, _ = _model_state(sharded)
-        _check_fit(tensors, folder.saved_tensors(shards), path)
+        with sharded._shardplan.absent.on_meta():
+            _check_fit(_model_state(sharded)[0], folder.saved_tensors(shards), path)
         optimizers = _numbered(optimizer)
         if optimizers and len(optimizers) != len(state["optimizers"]):
             raise InputError(
@@ -170,7 +178,9 @@ def _describe(
             if not isinstance(state[key], DTensor) or state[key].shape != parameter.shape:
                 raise InputError(f"The optimizer's {key} is not one tensor shaped like {name}.")
             layout: Any = parameter
-            value = state[key].detach().redistribute(placements=layout.placements)
+            value = state[key].detach()
+            if value.placements != layout.placements:
+                value = value.redistribute(placements=layout.placements)
             tensors[f"optimizer{index}.{name}.{key}"] = value
             sharded[name][key] = value.dtype
     settings = [
@@ -185,11 +195,29 @@ def _describe(
     }
 
 
+def _merged(stages: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """One optimizer's description, from each pipeline stage's."""
+    if len({(each["kind"], len(each["groups"])) for each in stages}) > 1:
+        raise InputError(
+            "The pipeline stages' optimizers differ in kind or in their number of parameter "
+            "groups. Build the same groups on every rank, even those that stay empty."
+        )
+    groups = [
+        {**alike[0], "params": list({name: 0 for group in alike for name in group["params"]})}
+        for alike in zip(*(each["groups"] for each in stages), strict=True)
+    ]
+    states = {
+        key: {name: state for each in stages for name, state in each[key].items()}
+        for key in ("whole", "sharded")
+    }
+    return {"kind": stages[0]["kind"], "groups": groups, **states}
+
+
 def _state_to_fill(
     optimizer: Optimizer,
     index: int,
     saved: dict[str, Any],
-    model: nn.Module,
+    model: ShardedModel,
     tensors: dict[str, Tensor],
 ) -> dict[str, Any]:
     """A state dict for `optimizer`, whose sharded tensors are empty and added to `tensors`."""
@@ -199,7 +227,8 @@ def _state_to_fill(
             f"The checkpoint holds the state of {saved['kind']}, not of {kind}. Leave the "
             "optimizer out to load the weights alone."
         )
-    if [set(group) for group in groups] != [set(group["params"]) for group in saved["groups"]]:
+    absent = model._shardplan.absent.names
+    if list(map(set, groups)) != [set(group["params"]) - absent for group in saved["groups"]]:
         raise InputError(
             "The optimizer's parameter groups are not the checkpoint's. Group the parameters as "
             "the saved run did, or leave the optimizer out to load the weights alone."
@@ -209,6 +238,7 @@ def _state_to_fill(
         state = dict(saved["whole"][name])
         for key, dtype in saved["sharded"][name].items():
             state[key] = torch.empty_like(parameter.detach(), dtype=dtype)
+            park(parameter, state[key])
             tensors[f"optimizer{index}.{name}.{key}"] = state[key]
         if state:
             states[name] = state

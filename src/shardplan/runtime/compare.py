@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardplan.runtime.agreement import gathered
 from shardplan.runtime.model import ShardedModel
 from shardplan.trace.tracer import LossFunction, find_loss, stand_in_loss
 from shardplan.trace.trees import map_tree, tree_leaves
@@ -35,7 +36,12 @@ def sharded_step(model: ShardedModel, batch: dict[str, Any]) -> Results:
     engine, shard = model._shardplan, model.data_shard
     own = rows_of(model, batch, torch.arange(shard.batch_size) + shard.rank * shard.batch_size)
     loss = engine.forward_backward(own, stand_in=True)
-    return _results(model, loss)
+    results = _results(model, loss)
+    if engine.ranks.stages > 1:
+        is_first = not any(engine.ranks.position.coordinates)
+        for theirs in gathered(engine.ranks, results if is_first else {}):
+            results |= {kind: tensors | results[kind] for kind, tensors in theirs.items()}
+    return results
 
 
 def unsharded_step(

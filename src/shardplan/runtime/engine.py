@@ -1,24 +1,26 @@
 """Runs batches through a sharded model."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardplan.errors import InputError
-from shardplan.graph.ir import Operand
+from shardplan.graph.ir import Graph, Operand
 from shardplan.graph.sizes import BATCH, STEP_BATCH, Sizes
 from shardplan.kernels.calls import interpret
 from shardplan.plan import Plan
-from shardplan.program.binding import bind
+from shardplan.program.binding import bind, training_graph
 from shardplan.program.decisions import Decisions
-from shardplan.program.lower import lower
+from shardplan.program.lower import Program, lower
 from shardplan.runtime.batches import Batch, BatchRules
-from shardplan.runtime.executor import Executable, Step
-from shardplan.runtime.host import CudaLink, HostMemory, ScratchFileLink
+from shardplan.runtime.executor import Executable, Run, Step, attached
+from shardplan.runtime.host import CudaLink, HostMemory, Link, ScratchFileLink
+from shardplan.runtime.materialize import Absent
+from shardplan.runtime.pipeline import MicroBatchInputs, Pipeline, evaluate_in_turn
 from shardplan.runtime.ranks import Ranks
 from shardplan.spmd.factored import factorings
 from shardplan.spmd.layout import group_size
@@ -36,6 +38,7 @@ class Variant:
     trace: Trace
     decisions: Decisions
     executables: dict[bool, Executable] = field(default_factory=dict)
+    pipeline: Pipeline | None = None
 
     def holds_for(self, sizes: Sizes) -> bool:
         return self.trace.graph.holds_for(sizes)
@@ -56,15 +59,20 @@ class Engine:
         self.step_rows = plan.config.batch.global_size // self.replicas
         self.micro_rows = self.step_rows // plan.micro_batches
         on_gpu = ranks.device.type == "cuda"
-        self.host = cache(
-            lambda: HostMemory(CudaLink(ranks.device) if on_gpu else ScratchFileLink())
+        self.link: Callable[[], Link] = cache(
+            partial(CudaLink, ranks.device) if on_gpu else ScratchFileLink
         )
+        self.host = cache(lambda: HostMemory(self.link()))
+        self.absent = Absent()
         self._loss = loss
         pad_token = getattr(getattr(model, "config", None), "pad_token_id", None)
         self._rules = BatchRules(traced.inputs, self.data_axes, ranks, pad_token or 0)
-        self.planned = Variant(traced, self._bind(traced, strict=True))
+        self.planned = Variant(traced, self._bind(traced, training_graph(plan, traced.graph), True))
+        self.homes = lower(self.planned.decisions).homes
+        """The pipeline stages that hold each parameter."""
+        self._trainable = {name: p.requires_grad for name, p in model.named_parameters()}
         self._modules = list(model.modules())
-        mode = (True,) * len(self._modules), tuple(p.requires_grad for p in model.parameters())
+        mode = (True,) * len(self._modules), ()
         self._variants: dict[Hashable, list[Variant]] = {
             (mode, repr(traced.inputs.arguments), True): [self.planned]
         }
@@ -75,14 +83,25 @@ class Engine:
 
     def call(self, given: Mapping[str, Any]) -> Any:
         """What the model's own `forward` returns, for this rank's rows of one micro-batch."""
+        if self.ranks.stages > 1 and torch.is_grad_enabled():
+            raise InputError(
+                "Under pipeline stages, train with model.forward_backward(**batch). Calling the "
+                "model itself works only under torch.no_grad()."
+            )
         batch = self._agree(given, self.micro_rows if torch.is_grad_enabled() else self.step_rows)
         sizes = self._sizes(batch, batch.shares)
         variant = self._variant(batch, [sizes], with_loss=False)
-        step = Step(self.executable(variant, with_outputs=True), self._parameters)
-        tensors = self._on_device(batch, variant, 0, None)
-        counts = self._counts(variant, batch)
-        results = self._run(step, variant, {**tensors, **counts}, sizes, batch.seed, last=True)
-        graph = variant.trace.graph
+        executable, graph = self.executable(variant, with_outputs=True), variant.trace.graph
+        values = self._on_device(batch, variant, 0, None) | self._counts(variant, batch)
+        inputs = MicroBatchInputs(lambda: values, sizes, batch.seed, 1)
+        if self.ranks.stages > 1:
+            results = evaluate_in_turn(executable, self._parameters, inputs)
+        else:
+            step = Step(executable, self._parameters)
+            run, results = self._forward(step, variant, inputs, last=True)
+            tracked = [i for i, v in enumerate(graph.outputs) if graph.types[v].differentiable]
+            if tracked and torch.is_grad_enabled():
+                results = attached(run, step, results, tracked)
 
         def own_part(_: str, output: Operand) -> Tensor:
             tensor = results[output.index]
@@ -108,28 +127,54 @@ class Engine:
                 "forward returned no loss for this batch. Pass the labels, name a loss in the "
                 "config's model.loss, or call the model and compute the loss in your script."
             )
-        step = Step(self.executable(variant, with_outputs=False), self._parameters)
-        counts, losses = self._counts(variant, batch), []
-        for start, micro in zip(starts, sizes, strict=True):
-            values = {**self._on_device(batch, variant, start, start + self.micro_rows), **counts}
+        if not variant.trace.graph.types[variant.trace.graph.loss].differentiable:
+            raise InputError("The loss depends on no trainable parameter. Unfreeze some.")
+        executable, counts = self.executable(variant, False), self._counts(variant, batch)
+
+        def values(start: int) -> dict[int, Tensor]:
+            return self._on_device(batch, variant, start, start + self.micro_rows) | counts
+
+        inputs = [
+            MicroBatchInputs(
+                partial(values, start), at, batch.seed + start, at[BATCH] / at[STEP_BATCH]
+            )
+            for start, at in zip(starts, sizes, strict=True)
+        ]
+        if self.ranks.stages > 1:
+            variant.pipeline = variant.pipeline or Pipeline(executable)
+            return variant.pipeline.train(self._parameters, inputs)
+        step, losses = Step(executable, self._parameters), []
+        for each in inputs:
             with torch.enable_grad():
-                loss = self._run(
-                    step, variant, values, micro, batch.seed + start, start == starts[-1]
-                )[0]
-                loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
-                losses.append(loss.detach() * (micro[BATCH] / micro[STEP_BATCH]))
-                (loss * (micro[BATCH] / micro[STEP_BATCH])).backward()
+                run, (loss, *updates) = self._forward(step, variant, each, each is inputs[-1])
+            run.backward([torch.full_like(loss, each.weight), *(None for _ in updates)])
+            losses.append(loss.to(torch.promote_types(loss.dtype, torch.float32)) * each.weight)
+        step.deliver()
         return torch.stack(losses).sum()
 
     def executable(self, variant: Variant, with_outputs: bool) -> Executable:
         if with_outputs not in variant.executables:
-            program = lower(variant.decisions, with_outputs=with_outputs)
-            executable = Executable(program, variant.trace.objects, self.ranks, self.host)
+            decisions, traced = variant.decisions, variant.trace
+            if with_outputs and decisions.factored.graph is not traced.graph:
+                decisions = self._bind(traced, traced.graph, strict=False)
+            program = lower(decisions, with_outputs=with_outputs)
+            self._refuse_strays(program)
+            compiled = self.plan.config.train.compile
+            executable = Executable(program, traced.objects, self.ranks, self.host, compiled)
             variant.executables[with_outputs] = executable
         return variant.executables[with_outputs]
 
-    def _bind(self, traced: Trace, strict: bool) -> Decisions:
-        factored = factorings(traced.graph, tuple(traced.inputs.batched)).on(self.ranks.mesh)
+    def _refuse_strays(self, program: Program) -> None:
+        used = (name for stage in program.stages for name in stage.parameters)
+        for name in used if self.ranks.stages > 1 else ():
+            if not set(program.homes[name]) <= set(self.homes[name]):
+                raise InputError(
+                    f"This call needs {name} on a pipeline stage that does not hold it. Call the "
+                    "model as it was planned, or plan without stages."
+                )
+
+    def _bind(self, traced: Trace, graph: Graph, strict: bool) -> Decisions:
+        factored = factorings(graph, tuple(traced.inputs.batched)).on(self.ranks.mesh)
         return bind(self.plan, factored, strict=strict)
 
     def _agree(self, given: Mapping[str, Any], most_rows: int) -> Batch:
@@ -141,9 +186,15 @@ class Engine:
         training = "train" if self.model.training else "eval"
         return self._rules.agree(given, most_rows, (training, torch.is_grad_enabled()))
 
-    def _mode(self) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
-        trainable = tuple([parameter.requires_grad for parameter in self._parameters.values()])
-        return tuple([module.training for module in self._modules]), trainable
+    def _mode(self) -> tuple[tuple[bool, ...], tuple[str, ...]]:
+        planned = self._trainable
+        changed = tuple([n for n, p in self._parameters.items() if p.requires_grad != planned[n]])
+        if changed and self.ranks.stages > 1:
+            raise InputError(
+                f"{changed[0]} was frozen or unfrozen after apply, which the other pipeline stages "
+                "cannot know. Do that before apply, and in the config's model.transform."
+            )
+        return tuple([module.training for module in self._modules]), changed
 
     def _sizes(self, batch: Batch, shares: list[int]) -> dict[str, Any]:
         return {**batch.lengths, BATCH: Rows(shares, self.data_axes), STEP_BATCH: sum(batch.shares)}
@@ -185,15 +236,16 @@ class Engine:
         try:
             # Tracing at the planned sizes gives a graph that serves the most batches.
             for attempt in (longest, example):
-                traced = trace(
-                    self.model,
-                    Inputs(batch.arguments, attempt),
-                    precision=config.train.precision,
-                    loss=self._loss if with_loss else None,
-                    on_cuda=not config.cluster.is_cpu,
-                )
-                decisions = self._bind(traced, strict=False)
-                variant = Variant(traced, decisions)
+                with self.absent.on_meta():
+                    traced = trace(
+                        self.model,
+                        Inputs(batch.arguments, attempt),
+                        precision=config.train.precision,
+                        loss=self._loss if with_loss else None,
+                        on_cuda=not config.cluster.is_cpu,
+                    )
+                graph = training_graph(self.plan, traced.graph, strict=False)
+                variant = Variant(traced, self._bind(traced, graph, strict=False))
                 if all(map(variant.holds_for, sizes)):
                     break
         finally:
@@ -239,18 +291,13 @@ class Engine:
             )
         return totals
 
-    def _run(
-        self,
-        step: Step,
-        variant: Variant,
-        values: dict[int, Tensor],
-        sizes: Sizes,
-        seed: int,
-        last: bool,
-    ) -> list[Tensor]:
-        results = step.forward(values, sizes, seed, last)
-        updates = variant.trace.graph.updates
+    def _forward(
+        self, step: Step, variant: Variant, given: MicroBatchInputs, last: bool
+    ) -> tuple[Run, list[Tensor]]:
+        leg = step.executable.program.legs[0]
+        run = Run(step, leg, given.values(), given.sizes, given.seed, last)
+        results, updates = run.forward(), variant.trace.graph.updates
         with torch.no_grad():
             for name, value in zip(updates, results[len(results) - len(updates) :], strict=True):
                 self.model.get_buffer(name).copy_(value)
-        return results
+        return run, results

@@ -1,37 +1,53 @@
-"""Runs a program's stages in order, with each stage's traffic started a stage ahead."""
+"""Runs a program's actions in order, with each one's traffic started an action ahead.
+
+Every stage has an autograd graph of its own, and backward is called on one at a time.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardplan.errors import InputError
 from shardplan.graph.sizes import Sizes
 from shardplan.kernels.calls import Objects
+from shardplan.program.actions import Action, Leg
 from shardplan.program.buckets import buckets_of
-from shardplan.program.lower import Convert, Program, Stage
-from shardplan.runtime.codegen import Code, generate
-from shardplan.runtime.collectives import Change, converter, shared_gradient, whole_gradient
+from shardplan.program.lower import Program
+from shardplan.runtime.codegen import generate
+from shardplan.runtime.frame import Frame, MicroBatch
 from shardplan.runtime.host import HostMemory
 from shardplan.runtime.parameters import Gradients, Packing, Weights
 from shardplan.runtime.ranks import Ranks
-from shardplan.runtime.saved import Marks, SavedTensors
-from shardplan.spmd.layout import Axes, real_axes
+from shardplan.spmd.layout import group_size, real_axes
 
 
 class Executable:
     """A program made ready for one rank."""
 
     def __init__(
-        self, program: Program, objects: Objects, ranks: Ranks, host: Callable[[], HostMemory]
+        self,
+        program: Program,
+        objects: Objects,
+        ranks: Ranks,
+        host: Callable[[], HostMemory],
+        compiled: bool,
     ) -> None:
         self.program, self.ranks, self.host = program, ranks, host
-        firsts = {stage.body: stage for stage in reversed(program.stages)}
-        self.code = {body: generate(program, stage, objects) for body, stage in firsts.items()}
+        self.stages = {
+            k: program.stages[k] for leg in program.legs_on(ranks.stage) for k in leg.stages
+        }
+        firsts = {stage.body: stage for stage in reversed(self.stages.values())}
+        self.code = {
+            body: generate(program, stage, objects, compiled) for body, stage in firsts.items()
+        }
         packing = cache(partial(Packing, ranks=ranks))
-        self.packings = [list(map(packing, buckets_of(program, s))) for s in program.stages]
+        self.packings = {
+            k: list(map(packing, buckets_of(program, stage))) for k, stage in self.stages.items()
+        }
         self.offloads = "offload" in program.decisions.fates.values()
 
 
@@ -43,223 +59,200 @@ class Step:
         names = executable.program.decisions.factored.parameter_names
         self._parameters = {
             (k, packing): [parameters[names[stage.inputs[m.slot]]] for m in packing.bucket.members]
-            for k, stage in enumerate(executable.program.stages)
+            for k, stage in executable.stages.items()
             for packing in executable.packings[k]
         }
         self._held: dict[tuple[int, Packing], Weights] = {}
-        self.gradients = {
+        self._gradients = {
             key: Gradients(key[1], members, executable.ranks)
             for key, members in self._parameters.items()
             if key[1].bucket.trainable
         }
-        self.in_flight: list[Gradients] = []
+        self._in_flight: list[Gradients] = []
+        self._leaving: Callable[[], None] = lambda: None
 
-    def weights(self, k: int, packing: Packing, last: bool) -> Weights:
-        key = k, packing
-        found = self._held.pop(key, None)
-        found = found or Weights(packing, self._parameters[key], self.executable.ranks)
-        if packing.bucket.residency != "per_use" and not last:
-            self._held[key] = found
+    def weights(self, k: int, for_the_last_time: bool) -> dict[Packing, Weights]:
+        found = {}
+        for packing in self.executable.packings[k]:
+            key = k, packing
+            held = self._held.pop(key, None)
+            found[packing] = held or Weights(packing, self._parameters[key], self.executable.ranks)
+            if packing.bucket.residency != "per_use" and not for_the_last_time:
+                self._held[key] = found[packing]
         return found
 
+    def end_action(self, leave: Callable[[], None]) -> None:
+        """What the action before this one offloaded has had its time to leave."""
+        self._leaving()
+        self._leaving = leave
+
+    def reduce(self, k: int, gradients: dict[int, Tensor], last: bool) -> None:
+        """Take a stage's weights' gradients out of `gradients`, and start to reduce them."""
+        self.settle(last)
+        inputs = self.executable.stages[k].inputs
+        for packing in self.executable.packings[k]:
+            if packing.bucket.trainable:
+                own = [gradients.pop(inputs[m.slot], None) for m in packing.bucket.members]
+                self._gradients[k, packing].add(own, last)
+                self._in_flight.append(self._gradients[k, packing])
+
     def settle(self, last: bool) -> None:
-        while self.in_flight:
-            self.in_flight.pop(0).settle(last)
+        while self._in_flight:
+            self._in_flight.pop(0).settle(last)
 
-    def forward(
-        self, values: dict[int, Tensor], sizes: Sizes, seed: int, last: bool
-    ) -> list[Tensor]:
-        """Run one micro-batch from its inputs, buffers and counts, and return the results."""
-        executable = self.executable
-        shared = _MicroBatch(self, sizes, seed, last)
-        stages = executable.program.stages
-        anchor = _Root.apply(torch.empty(0, device=shared.device, requires_grad=True), self, last)
-        previous, frame = None, Frame(shared, 0, None)
-        with shared.own_randomness():
-            for k, stage in enumerate(stages):
-                frame.enter(values, anchor)
-                following = Frame(shared, k + 1, frame) if k + 1 < len(stages) else frame
-                following.start_gathers()
-                outputs = frame.run(values)
-                if previous:
-                    previous.saved.leave()
-                values.update(zip(stage.outputs, outputs, strict=True))
-                previous, frame = frame, following
-        axes = real_axes(executable.ranks.mesh)
-        return [shared_gradient(executable.ranks, axes, output) for output in outputs]
+    def deliver(self) -> None:
+        for gradients in self._gradients.values():
+            gradients.deliver()
 
 
-class _MicroBatch:
-    """What the frames of one micro-batch share."""
+class Run:
+    """One micro-batch's way through one leg, there and back."""
 
-    def __init__(self, step: Step, sizes: Sizes, seed: int, last: bool) -> None:
-        self.step, self.seed, self.last = step, seed, last
-        self.ranks = step.executable.ranks
-        self.device = self.ranks.device
-        self.sizes = dict(sizes)
-        self.scope = self.ranks.position.scope({})
-        self.marks = Marks()
-        self.converters: dict[Convert, Change] = {}
-        self.regathered: list[Weights] = []
-        on_gpu = self.device.type == "cuda"
-        self.generator = (
-            torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+    def __init__(
+        self, step: Step, leg: Leg, values: dict[int, Tensor], sizes: Sizes, seed: int, last: bool
+    ) -> None:
+        """`values` has the inputs, buffers and counts, and what the leg receives."""
+        executable = step.executable
+        self._step, self._leg, self._values, self._last = step, leg, values, last
+        self._shared = MicroBatch(
+            executable.ranks, executable.host, sizes, seed, executable.offloads
         )
+        self._training = torch.is_grad_enabled()
+        self._is_final = leg is executable.program.legs[-1]
+        self._frames: dict[int, Frame] = {}
+        self._gradients: dict[int, Tensor] = {}
+
+    def forward(self) -> list[Tensor]:
+        """What the leg sends on or, for the last leg, the program's results."""
+        results = self._perform(self._leg.forward)
+        sent = [self._values[value] for value in self._leg.sent]
+        for value in self._leg.released:
+            del self._values[value]
+        return results if self._is_final else sent
+
+    def backward(self, given: list[Tensor | None]) -> list[Tensor | None]:
+        """From the gradients of what `forward` returned, those of what the leg received.
+
+        `given` is emptied, so that each gradient is freed as soon as it is used.
+        """
+        if self._is_final:
+            # The gradient of a replicated value is partial.
+            mesh = self._shared.ranks.mesh
+            count = group_size(mesh, real_axes(mesh))
+            self._frames[self._leg.stages[-1]].given = [
+                grad if grad is None or count == 1 else grad / count for grad in given
+            ]
+        else:
+            pairs = zip(self._leg.sent, given, strict=True)
+            self._gradients = {value: grad for value, grad in pairs if grad is not None}
+            del pairs
+        given.clear()
+        self._perform(self._leg.backward)
+        self._step.settle(self._last)
+        return [self._gradients.pop(value, None) for value in self._leg.received]
+
+    def _perform(self, actions: Sequence[Action]) -> list[Tensor]:
+        results: list[Tensor] = []
+        with self._isolated():
+            following: Frame | None = self._frame(actions[0])
+            for position, action in enumerate(actions):
+                assert following is not None
+                frame, following = following, None
+                if action.kind == "backward":
+                    frame.resume()
+                else:
+                    frame.enter(self._values)
+                if position + 1 < len(actions):
+                    following = self._prepare(actions[position + 1])
+                if action.kind == "backward":
+                    self._run_backward(frame, action)
+                else:
+                    results = self._run_forward(frame, action)
+        return results
+
+    def _frame(self, action: Action) -> Frame:
+        k, executable = action.stage, self._step.executable
+        if action.kind == "backward":
+            return self._frames[k]
+        is_final_use = self._last and (action.kind == "forward" or not self._training)
+        stage, weights = executable.stages[k], self._step.weights(k, is_final_use)
+        frame = Frame(self._shared, executable.program, stage, executable.code[stage.body], weights)
+        if action.kind == "forward" and self._training:
+            self._frames[k] = frame
+        return frame
+
+    def _prepare(self, action: Action) -> Frame:
+        """Send for what the next action needs."""
+        frame = self._frame(action)
+        frame.start_gathers()
+        if action.kind == "backward":
+            frame.saved.prefetch()
+        return frame
+
+    def _run_forward(self, frame: Frame, action: Action) -> list[Tensor]:
+        stage, values = frame.stage, self._values
+        inputs = [values[value] for value in stage.inputs]
+        for value in action.dropped:
+            values.pop(value, None)
+        with torch.set_grad_enabled(self._training):
+            outputs = frame.run(inputs, saves=self._training and action.kind == "forward")
+        if not action.back_to_back:
+            frame.free_weights()
+        self._step.end_action(frame.saved.leave)
+        if stage is self._step.executable.program.stages[-1]:
+            return outputs
+        made = zip(stage.outputs, outputs, strict=True)
+        values.update((value, tensor) for value, tensor in made if value not in action.dropped)
+        return []
+
+    def _run_backward(self, frame: Frame, action: Action) -> None:
+        del self._frames[action.stage]
+        frame.run_backward(self._gradients)
+        frame.free_weights()
+        self._step.end_action(lambda: None)
+        self._step.reduce(action.stage, self._gradients, self._last)
 
     @contextmanager
-    def own_randomness(self) -> Iterator[None]:
+    def _isolated(self) -> Iterator[None]:
         """Random ops are seeded one by one. The script's generator must not notice, and the
         script's autocast must not reach ops whose casts are already written out."""
-        state = self.generator.get_state()
+        generator = self._shared.generator
+        state = generator.get_state()
         try:
-            with torch.autocast(self.device.type, enabled=False):
+            with torch.autocast(self._shared.ranks.device.type, enabled=False):
                 yield
         finally:
-            self.generator.set_state(state)
-
-    def free_regathered(self) -> None:
-        while self.regathered:
-            self.regathered.pop().free()
+            generator.set_state(state)
 
 
-class Frame:
-    """One stage of one micro-batch. Generated code calls its methods."""
-
-    def __init__(self, shared: _MicroBatch, k: int, previous: "Frame | None") -> None:
-        executable = shared.step.executable
-        self._shared, self._k, self._previous = shared, k, previous
-        self._stage: Stage = executable.program.stages[k]
-        self._code: Code = executable.code[self._stage.body]
-        self._weights = {p: shared.step.weights(k, p, shared.last) for p in executable.packings[k]}
-        self.has_backward = False
-        self.saved = SavedTensors(self._stage.body, shared.marks, executable.host)
-        self.sizes, self.device, self.ranks = shared.sizes, shared.device, shared.ranks
-        self.length, self.start = shared.scope["length"], shared.scope["start"]
-        self.hold, self.track = self.saved.hold, self.saved.track
-        self.shared_gradient = partial(shared_gradient, shared.ranks)
-        self.whole_gradient = partial(whole_gradient, shared.ranks)
-
-    def converter(self, convert: Convert) -> Change:
-        converters = self._shared.converters
-        if convert not in converters:
-            converters[convert] = converter(convert, self._shared.ranks, self.sizes)
-        return converters[convert]
-
-    def seed(self, node: int, axes: Axes) -> None:
-        """Replicas draw the same numbers, shards draw different ones, and so does a replay."""
-        shard = self._shared.ranks.position.index(axes)
-        key = self._shared.seed, self._stage.segment.nodes.start + node, shard
-        self._shared.generator.manual_seed(hash(key) % 2**63)
-
-    def start_gathers(self) -> None:
-        for weights in self._weights.values():
-            weights.start()
-
-    def enter(self, values: dict[int, Tensor], anchor: Tensor) -> None:
-        """Add the stage's own parameters to `values`."""
-        self.start_gathers()
-        trainable: dict[int, Tensor] = {}
-        for packing, weights in self._weights.items():
-            slots = (self._stage.inputs[member.slot] for member in packing.bucket.members)
-            target = trainable if packing.bucket.trainable else values
-            target.update(zip(slots, weights.get(), strict=True))
-        if trainable:
-            tensors = _Enter.apply(anchor, self, list(trainable.values()))
-            values.update(zip(trainable, tensors, strict=True))
-
-    def run(self, values: dict[int, Tensor]) -> Sequence[Tensor]:
-        stage, training = self._stage, torch.is_grad_enabled()
-        hooked = training and (stage.body.replayed or self._shared.step.executable.offloads)
-        inputs = [values[value] for value in stage.inputs]
-        for value in stage.finished:
-            del values[value]
-        with self.saved.hooks() if hooked else nullcontext():
-            outputs = list(self._code.forward(self, *inputs))
-        if training:
-            self.saved.finish()
-        else:
-            self.saved = SavedTensors(stage.body, Marks(), self._shared.step.executable.host)
-            self.hold, self.track = self.saved.hold, self.saved.track
-        self._weights = {p: w for p, w in self._weights.items() if p.bucket.regathered}
-        for weights in self._weights.values():
-            weights.free()
-        tracked = [i for i, output in enumerate(outputs) if output.requires_grad]
-        for i, output in zip(
-            tracked, _Leave.apply(self, *(outputs[i] for i in tracked)), strict=True
-        ):
-            outputs[i] = output
-        self.has_backward = bool(tracked)
-        return outputs
-
-    def resume(self) -> None:
-        """Bring back what this stage's backward needs, and send for what the next one's does."""
-        self._shared.free_regathered()
-        self.saved.prefetch()
-        self.start_gathers()
-        for weights in self._weights.values():
-            weights.get()
-            self._shared.regathered.append(weights)
-        if self._previous and self._previous.has_backward:
-            self._previous.saved.prefetch()
-            self._previous.start_gathers()
-        with self._shared.own_randomness():
-            self.saved.restore(partial(self._code.replay, self))
-
-    def reduce(self, grads: Sequence[Tensor | None]) -> None:
-        step, last = self._shared.step, self._shared.last
-        self._shared.free_regathered()
-        step.settle(last)
-        for packing in step.executable.packings[self._k]:
-            if packing.bucket.trainable:
-                count = len(packing.bucket.members)
-                step.gradients[self._k, packing].add(grads[:count], last)
-                step.in_flight.append(step.gradients[self._k, packing])
-                grads = grads[count:]
+def attached(run: Run, step: Step, results: list[Tensor], tracked: Sequence[int]) -> list[Tensor]:
+    """A whole program's results, such that the script's own `backward()` runs the program's."""
+    anchor = torch.empty(0, device=step.executable.ranks.device, requires_grad=True)
+    outputs = list(results)
+    for position, tensor in zip(
+        tracked, _Results.apply(anchor, run, step, results, tracked), strict=True
+    ):
+        outputs[position] = tensor
+    return outputs
 
 
-class _Root(torch.autograd.Function):
-    """Comes before every stage, so its backward runs after all of theirs."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor, step: Step, last: bool) -> Tensor:
-        ctx.step, ctx.last = step, last
-        return leaf.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> tuple[None, None, None]:
-        ctx.step.settle(ctx.last)
-        for gradients in ctx.step.gradients.values() if ctx.last else ():
-            gradients.deliver()
-        return None, None, None
-
-
-class _Enter(torch.autograd.Function):
-    """Hands a stage its trainable weights, and so receives all of their gradients at once."""
-
+class _Results(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, anchor: Tensor, frame: Frame, weights: list[Tensor]
+        ctx: Any, anchor: Tensor, run: Run, step: Step, results: list[Tensor], tracked: list[int]
     ) -> tuple[Tensor, ...]:
-        ctx.frame = frame
+        ctx.run, ctx.step, ctx.count, ctx.tracked = run, step, len(results), tracked
         ctx.set_materialize_grads(False)
-        return tuple(weight.detach() for weight in weights)
+        return tuple(results[position].detach() for position in tracked)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, None, None]:
-        ctx.frame.reduce(grads)
-        return None, None, None
-
-
-class _Leave(torch.autograd.Function):
-    """Passes a stage's outputs on, and so learns when its backward begins."""
-
-    @staticmethod
-    def forward(ctx: Any, frame: Frame, *outputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.frame = frame
-        ctx.set_materialize_grads(False)
-        return tuple(output.detach() for output in outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.frame.resume()
-        return None, *grads
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        if ctx.run is None or torch.is_grad_enabled():
+            raise InputError(
+                "A sharded model's forward can be differentiated only once, so retain_graph and "
+                "create_graph do not work. Add the losses up, and call backward on the sum."
+            )
+        run, step, ctx.run, ctx.step = ctx.run, ctx.step, None, None
+        run.backward(list(map(dict(zip(ctx.tracked, grads, strict=True)).get, range(ctx.count))))
+        step.deliver()
+        return (None,) * 5

@@ -72,7 +72,10 @@ class ScratchFileLink:
 
 
 class HostMemory:
-    """Hands out ranges of a few long-lived blocks, and starts over when all are given back."""
+    """Hands out ranges of a few long-lived blocks, and starts over when all are given back.
+
+    Until then a range is lent again at the same size. Copies run in order, so that is safe.
+    """
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -80,8 +83,13 @@ class HostMemory:
         self._blocks: list[Tensor] = []
         self._used: list[int] = []
         self._lent = 0
+        self._returned: dict[int, list[Tensor]] = {}
 
     def borrow(self, size: int) -> Tensor:
+        self._lent += 1
+        self.bytes_sent += size
+        if self._returned.get(size):
+            return self._returned[size].pop()
         fitting = (i for i, block in enumerate(self._blocks) if self._used[i] + size <= len(block))
         index = next(fitting, len(self._blocks))
         if index == len(self._blocks):
@@ -89,13 +97,13 @@ class HostMemory:
             self._used.append(0)
         start = self._used[index]
         self._used[index] += -(-size // _ALIGNMENT) * _ALIGNMENT
-        self._lent += 1
-        self.bytes_sent += size
         return self._blocks[index][start : start + size]
 
-    def give_back(self) -> None:
+    def give_back(self, space: Tensor) -> None:
         self._lent -= 1
+        self._returned.setdefault(len(space), []).append(space)
         if not self._lent:
+            self._returned.clear()
             self._used = [0] * len(self._blocks)
 
 
@@ -140,4 +148,4 @@ class Offloaded:
         # The device's memory must not be reused while a copy still reads or writes it.
         self._settle()
         if self._parked is not None:
-            self._host.give_back()
+            self._host.give_back(self._parked)

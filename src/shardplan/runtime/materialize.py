@@ -1,6 +1,7 @@
 """Gives each rank its shards of a model's parameters, as DTensors, and whole buffers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -21,6 +22,37 @@ Stored = Mapping[str, tuple[Axes, ...]]
 Places = list[tuple[nn.Module, str]]
 
 
+class Absent:
+    """The parameters that other pipeline stages hold. Here their attributes are None."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self._stand_ins: list[tuple[Places, nn.Parameter]] = []
+
+    def remove(self, names: Collection[str], places: Places) -> None:
+        original = getattr(*places[0])
+        stand_in = nn.Parameter(torch.empty_like(original, device="meta"), original.requires_grad)
+        self.names.update(names)
+        self._stand_ins.append((places, stand_in))
+        note_replacement(original, None)
+        _assign(places, None)
+
+    @contextmanager
+    def on_meta(self) -> Iterator[None]:
+        for places, stand_in in self._stand_ins:
+            _assign(places, stand_in)
+        try:
+            yield
+        finally:
+            for places, _ in self._stand_ins:
+                _assign(places, None)
+
+
+def _assign(places: Places, value: Tensor | None) -> None:
+    for module, attribute in places:
+        setattr(module, attribute, value)
+
+
 @dataclass
 class _Entry:
     """A parameter or a buffer."""
@@ -28,6 +60,7 @@ class _Entry:
     original: Tensor
     dtype: torch.dtype
     part: tuple[slice, ...]
+    is_absent: bool
     names: list[str] = field(default_factory=list)
     places: Places = field(default_factory=list)
 
@@ -42,9 +75,9 @@ def materialize(
     precision: str,
     weights: str | None = None,
     fresh: Collection[str] = (),
-) -> None:
+) -> Absent:
     """A tensor comes from `weights`, or else from rank 0, or else, where rank 0 has it on the
-    meta device, from the model's own initialisation."""
+    meta device, from the model's own initialisation. A parameter not in `stored` is removed."""
     entries = _entries(model, stored, ranks, precision)
     facts = {name: f"{e.original.dtype} {list(e.original.shape)}" for name, e in entries.items()}
     facts |= {"weights=": "given" if weights else "not given", "fresh=": str(sorted(fresh))}
@@ -57,19 +90,22 @@ def materialize(
         values = _read(model, entries, ranks, weights, fresh) if weights else {}
         unset = {name: entries[name] for name in entries if name in metas and name not in values}
         values |= _initialized(model, unset, seed, ranks)
+    absent = Absent()
     while entries:
         # An entry goes as soon as it is done, and its whole tensor with it.
         name = next(iter(entries))
         entry = entries.pop(name)
         if name not in values:
             values[name] = entry.own_part(_from_first_rank(entry.original, ranks))
-        if isinstance(entry.original, nn.Parameter):
+        if entry.is_absent:
+            absent.remove(entry.names, entry.places)
+        elif isinstance(entry.original, nn.Parameter):
             replace_parameter(entry.places, values[name], stored[name], ranks)
         elif entry.original.is_meta:
-            for module, attribute in entry.places:
-                setattr(module, attribute, values[name])
+            _assign(entry.places, values[name])
         else:
             entry.original.data = values[name]
+    return absent
 
 
 def _entries(model: nn.Module, stored: Stored, ranks: Ranks, precision: str) -> dict[str, _Entry]:
@@ -78,9 +114,11 @@ def _entries(model: nn.Module, stored: Stored, ranks: Ranks, precision: str) -> 
     for name, tensor in (*parameters, *model.named_buffers(remove_duplicate=False)):
         if id(tensor) not in entries:
             is_parameter = isinstance(tensor, nn.Parameter)
-            layout = stored[name] if is_parameter else ((),) * tensor.dim()
+            is_absent = is_parameter and name not in stored
+            part = shard_slices(tensor.shape, stored.get(name, ((),) * tensor.dim()), ranks)
+            part = (slice(0, 0),) * len(part) if is_absent else part
             dtype = stored_dtype(tensor.dtype, precision) if is_parameter else tensor.dtype
-            entries[id(tensor)] = _Entry(tensor, dtype, shard_slices(tensor.shape, layout, ranks))
+            entries[id(tensor)] = _Entry(tensor, dtype, part, is_absent)
         path, _, attribute = name.rpartition(".")
         entries[id(tensor)].names.append(name)
         entries[id(tensor)].places.append((model.get_submodule(path), attribute))
@@ -97,7 +135,8 @@ def _read(
         if pretrained.has(entry.names):
             shape = [span.stop - span.start for span in entry.part]
             values[name] = torch.empty(shape, dtype=entry.dtype, device=ranks.device)
-            pretrained.read_into(values[name], entry.names, entry.original.shape, entry.part)
+            if not entry.is_absent:
+                pretrained.read_into(values[name], entry.names, entry.original.shape, entry.part)
     return values
 
 
@@ -110,7 +149,9 @@ def _initialized(
     with tensors_hidden(model):
         # Values are drawn in fp32, so that the precision changes them only by rounding.
         return {
-            name: entry.own_part(initializer.make(name, stored_dtype(entry.original.dtype, "fp32")))
+            name: torch.empty(0)
+            if entry.is_absent
+            else entry.own_part(initializer.make(name, stored_dtype(entry.original.dtype, "fp32")))
             for name, entry in entries.items()
         }
 
@@ -144,8 +185,7 @@ def replace_parameter(
     )
     replacement = nn.Parameter(tensor, parameter.requires_grad)
     vars(replacement).update(vars(parameter))
-    for module, attribute in places:
-        setattr(module, attribute, replacement)
+    _assign(places, replacement)
     note_replacement(parameter, replacement)
 
 

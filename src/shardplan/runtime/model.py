@@ -15,6 +15,10 @@ from shardplan.errors import InputError
 from shardplan.graph.segments import segment_name
 from shardplan.runtime.engine import Engine
 from shardplan.runtime.guards import Guarded, Snapshot, refusals_for
+from shardplan.runtime.ranks import all_gather_single
+
+_EPSILON = 1e-6
+"""As in torch's own clipping."""
 
 
 @dataclass(frozen=True)
@@ -65,15 +69,30 @@ class ShardedModel(Guarded):
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm over all ranks' gradients, and return that norm as a plain tensor."""
-        norm = nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type)
-        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+        engine, order = self._shardplan, float(norm_type)
+        ranks = engine.ranks
+        grads: dict[str, Any] = {
+            n: p.grad for n, p in self.named_parameters() if p.grad is not None
+        }
+        # A weight that several pipeline stages share is counted by the first.
+        counted = [grad for name, grad in grads.items() if engine.homes[name][0] == ranks.stage]
+        norm = nn.utils.get_total_norm(counted, order)
+        norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).to(ranks.device)
+        if ranks.stages > 1:
+            norms = norm.new_empty(ranks.stages, dtype=torch.float32)
+            all_gather_single(norms, norm.float().view(1), group=ranks.stage_group)
+            norm = torch.linalg.vector_norm(norms, order)
+        scale = (max_norm / (norm + _EPSILON)).clamp(max=1)
+        for grad in grads.values():
+            grad.to_local().mul_(scale)
+        return norm
 
     def program_source(self) -> str:
         """The code that this rank runs for a training step, once per distinct segment."""
         engine = self._shardplan
         executable = engine.executable(engine.planned, with_outputs=False)
         names: dict[Any, list[str]] = {}
-        for stage in executable.program.stages:
+        for stage in executable.stages.values():
             name = segment_name(engine.planned.trace.graph, stage.segment)
             names.setdefault(stage.body, []).append(name)
         parts = (f"# {users!a}\n{executable.code[body].source}" for body, users in names.items())

@@ -22,7 +22,8 @@ _meshes: WeakSet[DeviceMesh] = WeakSet()
 
 def note_replacement(old: Tensor, new: Any) -> None:
     setattr(old, _REPLACED, True)
-    _meshes.add(new.device_mesh)
+    if new is not None:
+        _meshes.add(new.device_mesh)
     _install()
 
 

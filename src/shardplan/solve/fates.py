@@ -7,7 +7,7 @@ recompute, the next offload, and the last keep.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from shardplan.cost.pricer import Cost
 from shardplan.program.decisions import THE_OP, Fate, Place
 from shardplan.solve.linear import ONE, Builder, Linear, constant, total
 from shardplan.solve.policies import always_kept, block_kinds
+from shardplan.solve.portions import Portion
 from shardplan.solve.space import Kind, Link, Space, Use
 
 Ledger = dict[Hashable, Linear]
@@ -263,13 +264,21 @@ class Fates:
             [memory(i) for i in dict.fromkeys(likely)], self._byte
         )
 
-    def read(self, value: Callable[[Linear], float]) -> dict[Place, Fate]:
+    def read(
+        self, value: Callable[[Linear], float], portions: Sequence[Portion]
+    ) -> dict[Place, Fate]:
+        """Each pipeline stage gives a fate to the same share of its own blocks."""
         fates: dict[Place, Fate] = {}
+        instances = {kind: iter(kind.instances) for kind in self._space.kinds}
+        nodes_of = [next(instances[kind]) for kind in self._space.sequence]
         for counts in self._counts:
-            again = round(value(counts.recomputed))
-            sent = round(max(map(value, counts.offloaded)))
-            for block, nodes in enumerate(counts.kind.instances[: again + sent]):
-                for index, slot in counts.places:
-                    place = nodes[counts.kind.nodes.index(index)], slot
-                    fates[place] = "recompute" if block < again else "offload"
+            kind, again = counts.kind, round(value(counts.recomputed))
+            gone = again + round(max(map(value, counts.offloaded)))
+            places = [(kind.nodes.index(index), slot) for index, slot in counts.places]
+            for portion in portions if gone else ():
+                blocks = [nodes_of[k] for k in portion.stages if self._space.sequence[k] is kind]
+                for block, nodes in enumerate(blocks):
+                    reached = block * kind.count / len(blocks)
+                    for position, slot in places if reached < gone else ():
+                        fates[nodes[position], slot] = "recompute" if reached < again else "offload"
         return fates

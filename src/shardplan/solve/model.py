@@ -12,8 +12,10 @@ Objective: the step's time, in which a stage lasts as long as its busiest resour
 The model only approximates the simulator, which has the last word on time and memory.
 """
 
+import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ortools.sat.python import cp_model
 
@@ -24,6 +26,7 @@ from shardplan.solve.bounds import Pruned
 from shardplan.solve.fates import Conversions, Fates, Ledger, Option
 from shardplan.solve.linear import Builder, Linear, constant, total
 from shardplan.solve.policies import tidy
+from shardplan.solve.portions import Portion
 from shardplan.solve.space import Kind, Link, Space, Use, Varying, Weight
 from shardplan.solve.traffic import Traffic, traffic
 from shardplan.spmd.layout import Layout
@@ -66,8 +69,12 @@ class Model:
         self._byte = max(self._scale_of_memory(ops) / _RESOLUTION, 1)
         self._fates = Fates(space, self._builder, self._ledgers, ops, links, self._byte)
         offloaded = total(self._ledgers[kind]["offloaded"] for kind in space.kinds)
-        self._builder.at_least(constant(min(host_limit, self._byte * 2**40)), offloaded, self._byte)
-        self._seconds, self._moments = self._time(), self._peak()
+        self._parked = self._park_optimizer_state()
+        room = constant(min(host_limit, self._byte * 2**40))
+        self._builder.at_least(room, offloaded + self._parked, self._byte)
+        self._seconds = self._time()
+        self._sized: dict[object, Linear] = {}
+        self._moments: dict[Portion, list[Linear]] = {}
 
     def _choose_layouts(self) -> list[dict[int, Linear]]:
         return [
@@ -160,10 +167,11 @@ class Model:
                 held = storage.residency != "per_use" and micro_batches > 1
                 unreduced = storage.residency == "accumulated" and micro_batches > 1
                 staging = cost.unreduced * (gloo + (not unreduced)) + cost.gradient * (not gloo)
-                step["state"].add(chosen, count * (cost.shard + cost.optimizer_state))
-                step["held"].add(chosen, count * cost.copy * held)
-                step["shards"].add(chosen, count * cost.gradient)
+                step["optimizer"].add(chosen, count * cost.optimizer_state)
                 for name, size in {
+                    "state": cost.shard + cost.optimizer_state,
+                    "held": cost.copy * held,
+                    "shards": cost.gradient,
                     "gradients": cost.unreduced if unreduced else cost.gradient,
                     "weights until backward": cost.copy * (not held and not load.regathered),
                     "regathered": cost.copy * load.regathered,
@@ -184,6 +192,16 @@ class Model:
             self._buckets[key] = self._builder.integer(1)
         self._builder.at_least(self._buckets[key], chosen)
         return self._buckets[key] if is_new else Linear()
+
+    def _park_optimizer_state(self) -> Linear:
+        """The bytes of it that wait on the host."""
+        if not self._space.pricer.config.search.offload_optimizer:
+            return Linear()
+        parked = (
+            self._builder.integer(_RESOLUTION * math.prod(self._space.pricer.mesh)) * self._byte
+        )
+        self._builder.at_least(self._step["optimizer"], parked, self._byte)
+        return parked
 
     def _scale_of_memory(self, ops: dict[int, list[Option]]) -> float:
         space = self._space
@@ -221,8 +239,10 @@ class Model:
             seconds.add(ledgers[kinds[-1]]["regather", link], count)
             seconds.add(self._unhidden_sums(link))
         offloaded = total(ledgers[kind]["offloaded"] for kind in space.kinds)
-        seconds.add(offloaded, _OFFLOAD_TOLL * count / space.pricer.config.cluster.host_bandwidth)
-        return seconds
+        bandwidth = space.pricer.config.cluster.host_bandwidth
+        return seconds.add(offloaded, _OFFLOAD_TOLL * count / bandwidth).add(
+            self._parked, 2 / bandwidth
+        )
 
     def _stage(self, kind: Kind, direction: str, beside: list[Linear], host: Linear) -> Linear:
         ledger = self._ledgers[kind]
@@ -245,21 +265,29 @@ class Model:
         spare = total(ledgers[k]["backward"] - ledgers[k]["backward", link] for k in kinds[:-1])
         return self._builder.maximum([ledgers[kinds[0]]["sum", link], sums - spare], self._second)
 
-    def _peak(self) -> list[Linear]:
+    def _peak(self, portion: Portion) -> list[Linear]:
         """Memory in the backward of each kind's first and last segment, and in the optimizer."""
-        space, ledgers, step = self._space, self._ledgers, self._step
-        kinds, count = space.sequence, space.micro_batches
-        named: dict[object, Linear] = {}
+        space, ledgers, named = self._space, self._ledgers, self._sized
+        kinds, count = [space.sequence[k] for k in portion.stages], space.micro_batches
+        repeated = Counter(kinds)
+        parked = self._parked * (len(kinds) / len(space.sequence))
+
+        def in_all(name: str) -> Linear:
+            return total(ledgers[kind][name] * repeats for kind, repeats in repeated.items())
 
         def sized(kind: Kind | None, name: str) -> Linear:
             if (kind, name) not in named:
                 named[kind, name] = self._builder.maximum([ledgers[kind][name]], self._byte)
             return named[kind, name]
 
-        base = self._builder.maximum([step["state"] + step["held"]], self._byte)
+        state = in_all("state") - parked
+        base = self._builder.maximum([state + in_all("held")], self._byte)
+        for kind, repeats in repeated.items() if portion.in_flight > 1 else ():
+            earlier = sized(kind, "kept") * (1 / kind.count) + sized(kind, "weights until backward")
+            base.add(earlier, repeats * (portion.in_flight - 1))
         ends = {
             k
-            for kind in space.kinds
+            for kind in repeated
             for k in (kinds.index(kind), len(kinds) - 1 - kinds[::-1].index(kind))
         }
         moments = []
@@ -278,24 +306,42 @@ class Model:
             collected.add(sized(kind, "gradients"), count == 1)
             moments.append(resident - sized(after, "staging") + collected)
         optimizer = OPTIMIZERS[space.pricer.config.train.optimizer]
-        scratch = step["shards"] * optimizer.foreach_temporaries
-        if space.pricer.on_gloo:
-            shards = [
-                ledgers[kind]["largest", weight] for kind in space.kinds for weight in kind.weights
-            ]
-            scratch = self._builder.maximum(shards, self._byte) * optimizer.loop_temporaries
-        return [*moments, step["state"] + step["shards"] + scratch]
+        state.add(in_all("shards"))
+        if not space.pricer.on_gloo:
+            resident = in_all("shards") - parked * (1 / max(optimizer.states, 1))
+            moments.append(state + resident * optimizer.foreach_temporaries)
+        if space.pricer.on_gloo or parked:
+            shards = [ledgers[k]["largest", weight] for k in repeated for weight in k.weights]
+            alone = optimizer.loop_temporaries + optimizer.states * bool(parked)
+            moments.append(state + self._builder.maximum(shards, self._byte) * alone)
+        return moments
 
-    def solve(self, limit: float | None, effort: float, cutoff: float | None = None) -> Outcome:
-        """The fastest plan within `limit` bytes or, with no limit, the smallest."""
+    def solve(
+        self,
+        limit: float | None,
+        effort: float,
+        cutoff: float | None = None,
+        *,
+        portions: Sequence[Portion] = (),
+        bounded: Sequence[int] = (0,),
+    ) -> Outcome:
+        """The fastest plan within `limit` bytes or, with no limit, the smallest.
+
+        In a pipeline, the limit holds for the `bounded` ones of its stages' `portions`.
+        """
+        portions = portions or [Portion(tuple(range(len(self._space.sequence))))]
+        for portion in (portions[number] for number in bounded):
+            if portion not in self._moments:
+                self._moments[portion] = self._peak(portion)
+        moments = [moment for number in bounded for moment in self._moments[portions[number]]]
         builder = self._builder.copy()
         unit = self._second
         if limit is None:
-            peak = builder.maximum(self._moments, self._byte)
+            peak = builder.maximum(moments, self._byte)
             objective = peak + self._seconds * (self._byte * _RESOLUTION * _GAP / self._typical_s)
             builder.minimise(objective, self._byte / 2**12)
         else:
-            for moment in self._moments:
+            for moment in moments:
                 builder.at_least(constant(min(limit, self._byte * 2**40)), moment, self._byte)
             if cutoff is not None:
                 builder.at_least(constant(cutoff), self._seconds, unit)
@@ -325,11 +371,24 @@ class Model:
         storages = {
             w: max(ways, key=lambda way: value(way[1]))[0] for w, ways in self._storages.items()
         }
-        decisions = self._space.decisions(choice, storages, self._fates.read(value))
-        decisions = tidy(decisions, self._space.pricer)
-        return Outcome(
-            decisions, value(self._seconds), max(map(value, self._moments)), bound, spent
-        )
+        decisions = self._space.decisions(choice, storages, self._fates.read(value, portions))
+        parked = self._parked_names(storages, value(self._parked), whole=len(portions) > 1)
+        decisions = replace(tidy(decisions, self._space.pricer), offloaded_state=parked)
+        return Outcome(decisions, value(self._seconds), max(map(value, moments)), bound, spent)
+
+    def _parked_names(
+        self, storages: dict[Weight, Storage], size: float, whole: bool
+    ) -> frozenset[str]:
+        """Parameters with at least `size` bytes of optimizer state. With `whole`, all repeats of a
+        weight go together, so that every pipeline stage gains."""
+        names: list[str] = []
+        for weight in sorted(storages, key=lambda weight: -len(weight.names)):
+            each = dict(self._space.storages(weight, storages[weight].layout))[storages[weight]]
+            if size > 0 and each.optimizer_state:
+                count = len(weight.names) if whole else math.ceil(size / each.optimizer_state)
+                names += weight.names[:count]
+                size -= each.optimizer_state * len(weight.names[:count])
+        return frozenset(names)
 
     def _polished(self, builder: Builder, solved: cp_model.CpSolver) -> cp_model.CpSolver:
         """Choices that cost less than the gap are left at random. Settle them, with the repeated

@@ -6,7 +6,8 @@ from dataclasses import replace
 from shardplan.cost.pricer import Pricer
 from shardplan.cost.stage import stage_cost
 from shardplan.program.decisions import THE_OP, Decisions, Fate, Place
-from shardplan.program.lower import Body, Compute, Instruction, Stage, lower, outline
+from shardplan.program.lower import Body, Compute, Instruction, Stage, lower
+from shardplan.program.outline import training_outline
 from shardplan.spmd.factored import Factored
 
 
@@ -20,7 +21,7 @@ def always_kept(factored: Factored, policy: str) -> set[int]:
     """The nodes that are never recomputed: those that a later segment reads and, under the
     selective policy, attention and every other matmul."""
     graph, kept = factored.graph, set[int]()
-    for each in outline(factored, [] if graph.loss is None else [graph.loss]):
+    for each in training_outline(factored):
         for value in each.outputs:
             while (node := graph.producer(value)) and node.op.view:
                 value = node.inputs[0]

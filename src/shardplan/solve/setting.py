@@ -1,19 +1,23 @@
 """A traced model and its config: what every part of the search starts from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardplan.config import Config
+from shardplan.config.cluster import Cluster
 from shardplan.cost.pricer import Pricer
-from shardplan.cost.probe import Profiler
+from shardplan.cost.profiler import Profiler
 from shardplan.cost.simulator import Simulation, simulate
 from shardplan.graph.sizes import BATCH, STEP_BATCH
+from shardplan.plan import Plan
+from shardplan.program.binding import bind, training_graph
+from shardplan.program.chunking import chunked
 from shardplan.program.decisions import Decisions
 from shardplan.program.lower import lower
 from shardplan.spmd.factored import factorings
 from shardplan.spmd.layout import Mesh
-from shardplan.trace.tracer import Trace
+from shardplan.trace.result import Trace
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,28 @@ class Setting:
         self.config, self.trace, self.graph = config, trace, trace.graph
         self.factorings = factorings(trace.graph, tuple(trace.inputs.batched))
         self.host_limit = config.cluster.host_memory // config.cluster.devices_per_node
-        self._profiler = Profiler(trace.objects, on_cuda=not config.cluster.is_cpu)
+        self._profiler = Profiler(trace.objects, not config.cluster.is_cpu, trace.profiles)
         self._pricers: dict[tuple[Mesh, int], Pricer] = {}
+
+    def with_cluster(self, cluster: Cluster) -> "Setting":
+        other = Setting(
+            self.config.model_copy(update={"cluster": cluster}), self.trace, self.aliases
+        )
+        if cluster.is_cpu == self.config.cluster.is_cpu:
+            other._profiler = self._profiler
+        return other
+
+    def with_chunks(self, chunks: int) -> "Setting | None":
+        """The setting whose loss is computed in chunks, if it can be."""
+        if (graph := chunked(self.graph, chunks)) is None:
+            return None
+        other = Setting(self.config, replace(self.trace, graph=graph), self.aliases)
+        other._profiler = self._profiler
+        return other
+
+    def repriced(self, plan: Plan) -> Priced:
+        graph, batched = training_graph(plan, self.graph), tuple(self.trace.inputs.batched)
+        return self.price(bind(plan, factorings(graph, batched).on(tuple(plan.mesh.shape))))
 
     def sizes(self, micro_batches: int) -> dict[str, Any]:
         rows = self.config.batch.global_size
@@ -64,7 +88,7 @@ class Setting:
             lower(decisions), self.pricer(decisions.mesh, decisions.micro_batches)
         )
         fits = simulation.peak.peak <= self.config.cluster.memory_limit
-        return Priced(decisions, simulation, fits and simulation.offloaded_bytes <= self.host_limit)
+        return Priced(decisions, simulation, fits and simulation.host_bytes <= self.host_limit)
 
     def micro_batch_counts(self, mesh: Mesh) -> list[int]:
         """Ascending. A model whose samples interact is split only if the user asks."""

@@ -49,7 +49,9 @@ def traffic(space: Space, weight: Weight, storage: Storage, cost: WeightCost) ->
         )
 
     per_use = storage.residency == "per_use"
-    gathers, regathered = count if per_use else 1, per_use and weight.is_local
+    # The last segment's backward follows its forward at once.
+    is_last = weight in space.sequence[-1].weights and len(weight.names) == 1
+    gathers, regathered = count if per_use else 1, per_use and weight.is_local and not is_last
     return Traffic(
         cost.optimizer_s + (gathers + count * regathered) * cost.fetch_s + count * cost.collect_s,
         share("all_gather", way.axes, cost.gathered),

@@ -74,6 +74,19 @@ def class_terms(op: Op) -> Rule:
     )
 
 
+@register("shardplan.head_terms")
+def head_terms(op: Op) -> Rule:
+    rows = named_dims(op.inputs[2])
+    return rule(
+        op,
+        ([[*rows, "_"], ["c", "_"], rows, ["c"]], [["_", *rows]]),
+        contiguous=["c"],
+        reduction="logsumexp",
+        rewrite=lambda shard: with_arguments(op, start=shard.start("c")),
+        heavy=True,
+    )
+
+
 @register("shardplan.ctc_losses")
 def ctc(op: Op) -> Rule:
     # Targets in one dim are the samples' targets joined, and no rank knows where its own begin.

@@ -1,0 +1,48 @@
+"""What a stage's buckets of parameters hold and send."""
+
+from collections.abc import Sequence
+
+from shardplan.cost.pricer import Pricer
+from shardplan.cost.weights import WeightCost, weight_cost
+from shardplan.program.buckets import Bucket, buckets_of
+from shardplan.program.lower import Program, Stage
+
+
+class BucketCost:
+    def __init__(self, bucket: Bucket, members: Sequence[WeightCost], pricer: Pricer) -> None:
+        def total(name: str) -> int:
+            return sum(getattr(member, name) for member in members)
+
+        self.bucket, self.members = bucket, members
+        self.copy, self.gathered, self.gradient = (
+            total("copy"),
+            total("gathered"),
+            total("gradient"),
+        )
+        self.in_flight, self.unreduced = total("gathered") + total("sent"), total("unreduced")
+        self.fetch_s, self.collect_s = total("fetch_s"), total("collect_s")
+        self.fetches = [transfer for each in members for transfer in each.fetch_transfers]
+        self.collects = [transfer for each in members for transfer in each.collect_transfers]
+        self.gather, self.scatter, self.sum = (
+            [pricer.transfer(kind, axes, size)] if axes and size else []
+            for kind, axes, size in (
+                ("all_gather", bucket.axes, self.gathered),
+                ("reduce_scatter", bucket.axes, self.unreduced),
+                ("all_reduce", bucket.replica_axes, self.gradient),
+            )
+        )
+
+
+def bucket_costs(program: Program, stage: Stage, pricer: Pricer) -> list[BucketCost]:
+    decisions, graph = program.decisions, program.decisions.factored.graph
+    shared = tuple(graph.parameters[name] in stage.finished for name in stage.parameters)
+    slots = tuple(stage.inputs.index(graph.parameters[name]) for name in stage.parameters)
+    key = stage.body, shared, slots, *(decisions.parameters[name] for name in stage.parameters)
+    if key not in pricer.memo:
+        costs = pricer.memo[key] = []
+        for bucket in buckets_of(program, stage):
+            kinds = [graph.types[stage.inputs[member.slot]] for member in bucket.members]
+            pairs = zip(kinds, bucket.members, strict=True)
+            members = [weight_cost(pricer, kind, m.atoms, m.storage) for kind, m in pairs]
+            costs.append(BucketCost(bucket, members, pricer))
+    return pricer.memo[key]  # type: ignore[return-value]

@@ -1,0 +1,187 @@
+"""Runs each search that a config allows, and keeps the best plan of all."""
+
+import math
+
+from shardplan.errors import InputError
+from shardplan.program.chunking import useful_chunks
+from shardplan.solve.baselines import Tuned, baselines, best_of
+from shardplan.solve.bounds import Bounds
+from shardplan.solve.cuts import UncuttableError
+from shardplan.solve.families import configured, recipes_on
+from shardplan.solve.nesting import nested
+from shardplan.solve.pins import ImpossiblePinError, Pins, required_strategies
+from shardplan.solve.recipes import recipe_decisions
+from shardplan.solve.search import Progress, Search, meshes, refinements
+from shardplan.solve.setting import Priced, Setting
+from shardplan.solve.space import Space
+from shardplan.solve.staged_recipes import stage_counts, stagings, tuned_stagings
+from shardplan.solve.staged_search import solve_stages
+from shardplan.spmd.layout import group_size
+
+_WORTH_A_SEARCH = 0.02
+"""The share of a step that must go to waiting or recomputing before more is tried against it."""
+_STAGINGS_SOLVED = 2
+_NEAR_ENOUGH = 1.25
+"""A pipelined recipe that is slower than the best plan by more than this is not refined."""
+
+
+class Choice:
+    def __init__(self, setting: Setting, pins: Pins, progress: Progress) -> None:
+        self._plain, self._pins, self._progress = setting, pins, progress
+        self.best: Priced | None = None
+        self.bound = math.inf
+        self.exhausted = False
+        self.tuned: dict[str, Tuned] = {}
+        """The baselines."""
+
+    def offer(self, priced: Priced | None) -> None:
+        if priced and (self.best is None or priced.merit < self.best.merit):
+            self.best = priced
+
+    def compare_with_recipes(self) -> None:
+        self._progress("Pricing hand recipes")
+        self.tuned = baselines(self._plain)
+
+    def search(self) -> None:
+        plain, counts = self._plain, stage_counts(self._plain)
+        first, optional = loss_settings(plain)
+        for setting in (first, optional):
+            if setting is None or (setting is optional and not self._lacks_memory()):
+                continue
+            if 1 in counts:
+                self._unstaged(setting)
+            try:
+                self._staged(setting, [count for count in counts if count > 1])
+            except UncuttableError:
+                if 1 not in counts:
+                    raise
+
+    def _lacks_memory(self) -> bool:
+        if self.best is None or not self.best.fits:
+            return True
+        is_full = self.best.peak > 0.75 * self._plain.config.cluster.memory_limit
+        return is_full and _share(self.best, "compute_s") < 1 - _WORTH_A_SEARCH
+
+    def _unstaged(self, setting: Setting) -> None:
+        config, pins, search = (
+            setting.config,
+            self._pins,
+            Search(setting, self._pins, self._progress),
+        )
+        if self.best and self.best.fits:
+            search.offer(self.best)
+        if config.recipe:
+            _search_recipe(setting, search)
+        else:
+            shapes, seeds = meshes(config), list[Tuned | None](self.tuned.values())
+            if config.search.mesh:
+                seeds = [best_of(setting, recipes_on(shapes[0]))]
+            elif setting is not self._plain and config.search.loss_chunks not in (None, "auto"):
+                seeds = []
+            for seed in () if pins else filter(None, seeds):
+                if seed.priced.decisions.pipeline_stages == 1:
+                    search.offer(seed.priced)
+            search.over_meshes(shapes)
+            best = search.best
+            if best and not config.search.mesh and not pins and _waits_for_network(best):
+                if best.decisions.pipeline_stages == 1:
+                    search.over_meshes(
+                        refinements(best.decisions.mesh, config.cluster.devices_per_node)
+                    )
+        self.bound, self.exhausted = (
+            min(self.bound, search.bound),
+            self.exhausted or search.exhausted,
+        )
+        if search.best and search.best is not self.best:
+            self.offer(search.best)
+            self._nest(setting, search.best)
+
+    def _nest(self, setting: Setting, flat: Priced) -> None:
+        pays = _share(flat, "recompute_s") + _share(flat, "host_wait_s") > _WORTH_A_SEARCH
+        if setting.config.search.recompute != "auto" or (flat.fits and not pays):
+            return
+        self._progress("Nesting checkpoints")
+        self.offer(found := nested(setting, flat))
+        if found.fits and found.seconds < self.bound:
+            # The flat search's bound does not hold for nested plans. One without memory does.
+            decisions = flat.decisions
+            pricer = setting.pricer(decisions.mesh, decisions.micro_batches)
+            required = required_strategies(decisions.factored, self._pins, pricer)
+            space = Space(decisions.factored, pricer, decisions.micro_batches, required)
+            self.bound = Bounds(space, math.inf).seconds
+
+    def _staged(self, setting: Setting, counts: list[int]) -> None:
+        if not counts:
+            return
+        self._progress("Searching pipelines")
+        ranked = tuned_stagings(setting, stagings(setting, counts))
+        if setting is self._plain:
+            self.tuned["Pipeline"] = ranked[0][1]
+        if not self._pins:
+            self.offer(ranked[0][1].priced)
+        distinct = {(s.roles.mesh, *s[1:]): (s, tuned) for s, tuned in reversed(ranked)}
+        ordered = sorted(distinct.values(), key=lambda pair: pair[1].priced.merit)
+        refusal, solved = None, 0
+        for staging, (recipe, *_) in ordered:
+            best = self.best
+            is_far = (
+                best and best.fits and recipe.fits and recipe.seconds > best.seconds * _NEAR_ENOUGH
+            )
+            if solved == _STAGINGS_SOLVED or is_far:
+                break
+            try:
+                found, bound = solve_stages(setting, self._pins, staging, recipe.decisions)
+            except ImpossiblePinError as error:
+                refusal = error
+                continue
+            self.offer(found)
+            self.bound, solved = min(self.bound, bound), solved + 1
+        if refusal and self.best is None:
+            raise refusal
+
+
+def loss_settings(setting: Setting) -> tuple[Setting, Setting | None]:
+    """The setting to search, and one with a chunked loss to try if memory is short."""
+    asked = setting.config.search.loss_chunks
+    if asked == 1 or (asked is None and setting.config.recipe):
+        return setting, None
+    if not isinstance(asked, int):
+        chunks = useful_chunks(setting.graph)
+        return setting, setting.with_chunks(chunks) if chunks > 1 else None
+    if (chunked := setting.with_chunks(asked)) is None:
+        raise InputError(
+            f"search.loss_chunks = {asked}: the loss is not a plain cross-entropy of a linear "
+            "head's logits, or something else reads them too, such as label smoothing. Remove it."
+        )
+    return chunked, None
+
+
+def _share(priced: Priced, part: str) -> float:
+    spans = priced.simulation.spans
+    return float(sum(getattr(span, part) * span.repeats for span in spans)) / priced.seconds
+
+
+def _waits_for_network(priced: Priced) -> bool:
+    busy = _share(priced, "compute_s") + _share(priced, "recompute_s")
+    return priced.fits and busy < 1 - _WORTH_A_SEARCH
+
+
+def _search_recipe(setting: Setting, search: Search) -> None:
+    roles = configured(setting)
+    rows = setting.config.batch.global_size // group_size(roles.mesh, roles.data_axes)
+    factored = setting.factorings.on(roles.mesh)
+    layouts = [
+        recipe_decisions(factored, roles, count, setting.pricer(roles.mesh, count))
+        for count in setting.micro_batch_counts(roles.mesh)
+        if rows % count == 0
+    ]
+    if roles.tensor_axis is not None and not any(
+        p.layout.axes for p in layouts[0].parameters.values()
+    ):
+        raise InputError(
+            f"recipe.tp = {roles.mesh[-1]} splits no weight of this model: none has a dim that "
+            "its op can share among that many ranks. Use a smaller tp."
+        )
+    if tuned := best_of(setting, [roles]):
+        search.offer(tuned.priced)
+    search.over_schedules(layouts)

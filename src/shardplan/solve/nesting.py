@@ -1,0 +1,115 @@
+"""Nested checkpoints for a plan whose layouts are chosen, where per-tensor fates are not enough."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+from shardplan.cost.buckets import bucket_costs
+from shardplan.cost.pricer import Pricer
+from shardplan.cost.stage import Effort, stage_cost
+from shardplan.program.actions import passing
+from shardplan.program.decisions import Decisions, Fate, Place
+from shardplan.program.lower import Program, Stage, lower
+from shardplan.program.outline import training_outline
+from shardplan.solve.chain import Chain, Link, Mode, joined
+from shardplan.solve.policies import policy_fates
+from shardplan.solve.setting import Priced, Setting
+
+_MOST_LINKS = 128
+"""Longer chains are taken a few segments at a time."""
+
+
+def nested(setting: Setting, flat: Priced) -> Priced:
+    """The fastest nesting of `flat` that fits, or else the smallest; it may be `flat` itself."""
+    decisions = flat.decisions
+    pricer = setting.pricer(decisions.mesh, decisions.micro_batches)
+    everything = {
+        p: f for block in policy_fates(decisions, pricer, "full") for p, f in block.items()
+    }
+    recomputed = {place: fate for place, fate in decisions.fates.items() if fate == "recompute"}
+    modes: list[dict[Place, Fate]] = [{}, recomputed, everything, dict(decisions.fates)]
+    links = _links([lower(replace(decisions, fates=fates)) for fates in modes], pricer)
+    width = -(-len(links) // _MOST_LINKS)
+    groups = [joined(links[first : first + width]) for first in range(0, len(links), width)]
+    own = joined(links).modes[-1]
+    most = max(own.forward_peak, own.backward_peak) + own.offloaded
+    chain = Chain(groups, most * 5 // 4, setting.config.cluster.host_bandwidth)
+    outlines = training_outline(decisions.factored)
+    group_of = {
+        index: k // width for k, each in enumerate(outlines) for index in each.segment.nodes
+    }
+
+    def priced(budget: int) -> Priced:
+        route = chain.route(budget)
+        assert route is not None
+        fates = {
+            place: fate
+            for number, mode in enumerate(modes)
+            for place, fate in mode.items()
+            if route.modes[group_of[place[0]]] == number
+        }
+        runs = tuple(
+            (outlines[start * width].number, outlines[stop * width - 1].number + 1)
+            for start, stop in route.checkpoints
+        )
+        return setting.price(replace(decisions, fates=fates, checkpoints=runs))
+
+    # The chain knows nothing of the model's state, so the simulator finds the budget that fits.
+    budgets = chain.budgets
+    tried = [priced(budget) for budget in budgets[:1]]
+    enough, too_much = 0, len(budgets) if tried and tried[0].fits else 0
+    while too_much - enough > 1:
+        middle = (enough + too_much) // 2
+        tried.append(priced(budgets[middle]))
+        enough, too_much = (middle, too_much) if tried[-1].fits else (enough, middle)
+    return min(flat, *tried, flat, key=lambda each: each.merit)
+
+
+def _links(programs: list[Program], pricer: Pricer) -> list[Link]:
+    plain = programs[0]
+    decisions: Decisions = plain.decisions
+    graph, outlines = decisions.factored.graph, training_outline(decisions.factored)
+
+    def size(value: int) -> int:
+        return pricer.local_bytes(
+            graph.types[value], decisions.factored.atoms[value], plain.layouts[value]
+        )
+
+    buckets = [bucket_costs(plain, stage, pricer) for stage in plain.stages]
+    # With one micro-batch, the weights' gradients appear as backward goes.
+    grown = [sum(b.gradient for b in each) * (decisions.micro_batches == 1) for each in buckets]
+    later = [*accumulate(reversed(grown), initial=0)][-2::-1]
+    crossing = [passing(outlines, k) for k in range(len(outlines) + 1)]
+    links = []
+    for k, stage in enumerate(plain.stages):
+        cost, weights = (
+            stage_cost(stage.body, pricer),
+            sum(b.copy for b in buckets[k] if b.bucket.regathered),
+        )
+        fetched = [each for each in buckets[k] if each.bucket.residency == "per_use"]
+        gather_s = sum(transfer.seconds for each in fetched for transfer in each.gather)
+        seconds = max(_serial(cost.forward), gather_s) + sum(each.fetch_s for each in fetched)
+        gradients = {v: size(v) for v in crossing[k + 1] if v in plain.reaches_gradient}
+        given = tuple(gradients.get(value, int(k == len(outlines) - 1)) for value in stage.outputs)
+        waiting = later[k] + sum(gradients.values())
+        modes = [_mode(p.stages[k], pricer, given, weights, waiting - sum(given)) for p in programs]
+        links.append(
+            Link(seconds, sum(map(size, crossing[k])), cost.skim_peak + weights, waiting, modes)
+        )
+    return links
+
+
+def _mode(stage: Stage, pricer: Pricer, given: tuple[int, ...], weights: int, others: int) -> Mode:
+    cost = stage_cost(stage.body, pricer)
+    outputs = {block for block in cost.outputs if block.slot is None}
+    away = sum(block.size for block in outputs if block.fate == "offload")
+    return Mode(
+        _serial(cost.recompute) + _serial(cost.backward),
+        cost.own["keep"] + sum(block.size for block in outputs) - away,
+        cost.forward_peak + weights,
+        cost.backward_peak(given) + sum(b.size for b in cost.held_outputs) + weights + others,
+        cost.own["offload"] + away,
+    )
+
+
+def _serial(effort: Effort) -> float:
+    return effort.compute_s + sum(effort.link_s)

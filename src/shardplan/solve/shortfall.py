@@ -1,0 +1,68 @@
+"""What to say when no plan fits."""
+
+from shardplan.config.units import format_bytes
+from shardplan.solve.choice import Choice
+from shardplan.solve.cuts import UncuttableError
+from shardplan.solve.setting import Setting, divisors
+from shardplan.solve.staged_recipes import stage_counts, stagings, tuned_stagings
+
+
+def shortfall(setting: Setting, choice: Choice) -> str:
+    config, smallest = setting.config, choice.best
+    limit = config.cluster.memory_limit
+    if smallest is None:
+        return (
+            "The search ran out of effort before it found any plan, so it is not known whether "
+            "one fits. Raise search.effort."
+        )
+    memory = smallest.simulation.peak.memory
+    holders = ", ".join(
+        f"{kind} {format_bytes(size)}"
+        for kind, size in sorted(memory.items(), key=lambda p: -p[1])
+        if size
+    )
+    state = sum(memory[kind] for kind in ("parameters", "gradients", "optimizer"))
+    fixes = [f"a memory_limit of {smallest.peak:,} bytes ({format_bytes(smallest.peak)})"]
+    if (room := limit - (smallest.peak - state)) > 0:
+        nodes = -(-config.cluster.nodes * state // room)
+        fixes.append(f"about {nodes} nodes, with the batch grown to match")
+    if stages := _stages_that_fit(setting):
+        fixes.append(f'{stages} pipeline stages, which search.pipeline_stages = "auto" allows')
+    untried = [
+        advice
+        for applies, advice in (
+            (config.search.recompute != "auto", 'search.recompute = "auto"'),
+            (not config.search.offload, "search.offload = true"),
+            (
+                memory["optimizer"] and not config.search.offload_optimizer,
+                "search.offload_optimizer = true",
+            ),
+            (config.batch.micro_batches, "leaving batch.micro_batches to the search"),
+            (
+                config.recipe or config.search.mesh or config.search.pin,
+                "dropping the recipe, mesh or pins",
+            ),
+            (config.batch.seq_len and state < smallest.peak / 2, "a shorter batch.seq_len"),
+            (config.train.precision == "fp32", 'train.precision = "bf16-mixed"'),
+            (choice.exhausted, "a higher search.effort, since the search was cut short"),
+        )
+        if applies
+    ]
+    return (
+        f"No plan fits. The smallest found needs {format_bytes(smallest.peak)} per device, "
+        f"{format_bytes(smallest.peak - limit)} over the limit of {format_bytes(limit)}.\n"
+        f"At its peak it holds: {holders}.\nIt would fit with {', or with '.join(fixes)}."
+        + (f"\nThese may help too: {'; '.join(untried)}." if untried else "")
+    )
+
+
+def _stages_that_fit(setting: Setting) -> int | None:
+    config = setting.config
+    if config.recipe or config.search.mesh or config.search.pin or stage_counts(setting) != [1]:
+        return None
+    try:
+        options = stagings(setting, divisors(config.cluster.devices)[1:])
+    except UncuttableError:
+        return None
+    ranked = tuned_stagings(setting, options)
+    return next((staging.ranks for staging, tuned in ranked if tuned.priced.fits), None)

@@ -1,0 +1,119 @@
+"""Solves layouts, storage and fates for a pipeline, anew wherever its stages have more room."""
+
+import math
+from dataclasses import replace
+
+from shardplan.program.decisions import Decisions
+from shardplan.program.lower import lower
+from shardplan.solve.bounds import Bounds
+from shardplan.solve.cuts import balanced
+from shardplan.solve.model import Model
+from shardplan.solve.pins import Pins, required_strategies
+from shardplan.solve.portions import portions_of
+from shardplan.solve.setting import Priced, Setting
+from shardplan.solve.space import Space
+from shardplan.solve.staged_recipes import Staging, uncut
+
+_GROUPS = 4
+"""Neighbouring stages share a solve, so that there are at most this many."""
+_CORRECTIONS = 3
+_MARGIN = 0.003
+_EFFORT = 0.75
+_SLACKS = (1.15, 2)
+
+
+def solve_stages(
+    setting: Setting, pins: Pins, staging: Staging, cut: Decisions
+) -> tuple[Priced | None, float]:
+    """The best plan found with the cuts of `cut`, and a bound for this mesh and schedule."""
+    factored, count, ranks = cut.factored, cut.micro_batches, staging.ranks
+    pricer = setting.pricer(cut.mesh, count)
+    fixed = uncut(setting, staging) if setting.config.recipe else None
+    space = Space(factored, pricer, count, required_strategies(factored, pins, pricer), fixed)
+    bounds, best = Bounds(space, math.inf), None
+    for slack in _SLACKS:
+        pruned = bounds.prune(bounds.seconds * slack)
+        if all(pruned.options):
+            model = Model(space, pruned, bounds.seconds, setting.host_limit * ranks)
+            best = _stage_by_stage(setting, model, cut)
+        if best and best.fits:
+            # Recomputation has changed what each segment takes.
+            moved = balanced(best.decisions, pricer, ranks, staging.legs)
+            if moved.cuts != cut.cuts:
+                best = min(best, setting.price(moved), key=lambda priced: priced.merit)
+            break
+    return best, bounds.seconds / ranks * staging.bubble
+
+
+def _stage_by_stage(setting: Setting, model: Model, cut: Decisions) -> Priced | None:
+    ranks = cut.pipeline_stages
+    width = -(-ranks // _GROUPS)
+    best: Priced | None = None
+    for first in range(0, ranks, width):
+        group = range(first, min(first + width, ranks))
+        if best and best.fits and not _pays_for_memory(best, first):
+            break
+        if found := _solve_group(setting, model, cut, group, best):
+            fitted = [_fits(setting, each, group) for each in (best, found) if each]
+            if best is None or fitted == [False, True] or found.merit < best.merit:
+                best = found
+        elif best is None:
+            break
+    return best
+
+
+def _solve_group(
+    setting: Setting, model: Model, cut: Decisions, group: range, earlier: Priced | None
+) -> Priced | None:
+    """Stages from this group on take its solution."""
+    portions, allowed = portions_of(lower(cut)), setting.config.cluster.memory_limit
+    limit, found = float(allowed), None
+    for _ in range(_CORRECTIONS):
+        effort = _EFFORT * setting.config.search.effort
+        outcome = model.solve(
+            limit, effort, portions=portions, bounded=sorted({group[0], group[-1]})
+        )
+        if outcome.decisions is None:
+            break
+        decisions = replace(outcome.decisions, pipeline_stages=cut.pipeline_stages, cuts=cut.cuts)
+        found = setting.price(
+            _spliced(earlier.decisions, decisions, group[0]) if earlier else decisions
+        )
+        if (excess := _peak(found, group) - allowed) <= 0:
+            break
+        limit = outcome.peak - excess - _MARGIN * allowed
+    return found
+
+
+def _peak(priced: Priced, group: range) -> int:
+    return max(priced.simulation.replays[rank].peak.peak for rank in group)
+
+
+def _fits(setting: Setting, priced: Priced, group: range) -> bool:
+    return _peak(priced, group) <= setting.config.cluster.memory_limit
+
+
+def _pays_for_memory(priced: Priced, first: int) -> bool:
+    decisions, program = priced.decisions, priced.simulation.program
+    stages = [program.stages[k] for leg in program.legs_on(first) for k in leg.stages]
+    stored = (decisions.parameters[name] for stage in stages for name in stage.parameters)
+    return bool(decisions.fates or decisions.offloaded_state) or any(
+        each.residency == "per_use" for each in stored
+    )
+
+
+def _spliced(early: Decisions, late: Decisions, first: int) -> Decisions:
+    """`late` on the stages from `first` on, and `early` before."""
+    program = lower(early)
+    legs = [leg for rank in range(first, early.pipeline_stages) for leg in program.legs_on(rank)]
+    nodes = {i for leg in legs for k in leg.stages for i in program.stages[k].segment.nodes}
+    names = {name for name, homes in program.homes.items() if homes[0] >= first}
+    pairs = enumerate(zip(early.strategies, late.strategies, strict=True))
+    fates = {place: fate for place, fate in early.fates.items() if place[0] not in nodes}
+    return replace(
+        early,
+        strategies=[pair[index in nodes] for index, pair in pairs],
+        parameters={n: (late if n in names else early).parameters[n] for n in early.parameters},
+        fates=fates | {place: fate for place, fate in late.fates.items() if place[0] in nodes},
+        offloaded_state=(early.offloaded_state - names) | (late.offloaded_state & names),
+    )
