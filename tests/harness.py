@@ -22,6 +22,7 @@ from shardplan.runtime.compare import (
     reference_batches,
     sharded_step,
     unsharded_step,
+    with_equal_counts,
 )
 from shardplan.solve.planner import solve
 from shardplan.solve.setting import Setting
@@ -83,6 +84,7 @@ def _compare(plans, traces):
     for plan, traced in zip(plans, traces, strict=True):
         model, reference, source = sharded(plan, traced=traced)
         batch = source.make_batch(plan.config.batch.global_size, plan.config.batch.seq_len)
+        batch = with_equal_counts(model, batch)
         results = sharded_step(model, batch)
         expected = unsharded_step(reference, reference_batches(model, batch), source.loss)
         found.append(differences(results, expected))

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from shardplan.cost.chunks import in_chunks
 from shardplan.cost.profile import Amount, Exchange, Group, Kernel, Pass, Profile, Storage
 from shardplan.cost.profiler import Profiler as Profiler
 from shardplan.graph.ir import Op, TensorType, leaves
@@ -56,6 +57,9 @@ class Probe:
         layouts = zip(atoms, strategy.inputs + strategy.outputs, strict=True)
         shapes = [[evaluate(n, scope) for n in a.local_shape(layout)] for a, layout in layouts]
         name, args = _as_on_cuda(*strategy.call) if self._on_cuda else strategy.call
+        # A prime cannot be cut into chunks, so one chunk is measured and then scaled.
+        chunks = args["chunks"] if op.kind == "head_terms" else 1
+        args = {**args, "chunks": 1} if chunks > 1 else args
         log = _Log(primes, self._on_cuda, Position.of_rank(tuple(mesh), 0))
         objects = ChainMap({"ranks": log}, self._objects)  # type: ignore[arg-type]
         try:
@@ -63,11 +67,12 @@ class Probe:
                 inputs = [
                     _fake(kind, shape) for kind, shape in zip(op.inputs, shapes, strict=False)
                 ]
-                return log.run(
+                profile = log.run(
                     lambda: call(name, args, inputs, scope, torch.device("cpu"), objects),
                     inputs,
                     len(op.outputs),
                 )
+            return in_chunks(profile, signature, chunks) if chunks > 1 else profile
         except Exception:
             if group:
                 raise

@@ -49,6 +49,7 @@ def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str
     with fake_process_group(cluster.devices):
         ranks = Ranks(tuple(plan.mesh.shape), torch.device("cpu"), plan.pipeline_stages)
         ranks.is_gloo = cluster.is_cpu
+        ranks.expert_imbalance = plan.config.train.expert_imbalance
         traced = traced if cluster.is_cpu else _as_on_cuda(traced)
         engine = _CountingEngine(model, plan, traced, source.loss, ranks)
         try:

@@ -23,6 +23,7 @@ from shardplan.runtime.compare import (
     reference_batches,
     sharded_step,
     unsharded_step,
+    with_equal_counts,
 )
 from shardplan.runtime.ranks import Ranks
 from shardplan.trace.stand_ins import stored_dtype
@@ -52,6 +53,7 @@ def verify(plan: Plan, source: ModelSource, seed: int = 0) -> dict[str, Any]:
     steady = without_dropout(traced)
     model = shard(built, plan, steady, source.loss)
     batch = source.make_batch(plan.config.batch.global_size, plan.config.batch.seq_len, seed)
+    batch = with_equal_counts(model, batch)
     # cuDNN's TF32 convolutions alone would exceed the tolerance.
     with NoDropout(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         found = sharded_step(model, batch)

@@ -4,6 +4,7 @@ from shardplan.kernels.alignment import ctc_losses
 from shardplan.kernels.attention import attend_with_heads, attend_with_mirror
 from shardplan.kernels.expert_layers import experts
 from shardplan.kernels.grouped import part_of_grouped_mm
+from shardplan.kernels.head import head_terms
 from shardplan.kernels.local import (
     index_each_row,
     own_rows,
@@ -21,6 +22,7 @@ __all__ = [
     "class_terms",
     "ctc_losses",
     "experts",
+    "head_terms",
     "index_each_row",
     "masked_embedding",
     "mean_and_variance",

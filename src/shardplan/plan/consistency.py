@@ -40,7 +40,8 @@ def _check_mesh(plan: Plan) -> None:
             f"{shape} multiplies to {product}, but the plan's cluster has {devices} devices"
             + f" in {plan.pipeline_stages} stages" * (plan.pipeline_stages > 1),
         )
-    check_axes(("mesh", "data_axes"), [plan.mesh.data_axes], len(shape))
+    for field in ("data_axes", "context_axes", "expert_axes"):
+        check_axes(("mesh", field), [getattr(plan.mesh, field)], len(shape))
 
     samples = plan.config.batch.global_size
     data_ranks = math.prod(shape[axis] for axis in plan.mesh.data_axes)

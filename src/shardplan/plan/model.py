@@ -60,6 +60,10 @@ class MeshSpec(Record):
     """Devices along each axis, outermost (slowest) first."""
     data_axes: list[NonNegativeInt]
     """The axes over which the ranks are fed different rows of the batch."""
+    context_axes: list[NonNegativeInt] = []
+    """The axes over which the ranks share out each sequence. `ops` decides; this describes it."""
+    expert_axes: list[NonNegativeInt] = []
+    """The axes over which tokens travel to their experts. `ops` decides; this describes it."""
 
 
 class Factor(Record):

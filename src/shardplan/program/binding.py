@@ -65,6 +65,8 @@ def _role(decisions: Decisions, value: int, layout: Layout) -> str:
         return "replicated"
     for index, slot in decisions.factored.graph.consumers.get(value, ()):
         signature = decisions.factored.signatures[index]
+        if signature.rule.senders:
+            return "expert-parallel" if decisions.strategies[index].exchange_axes else "split"
         pairs = zip(signature.inputs[slot], layout.splits, strict=True)
         summed = {factor in signature.summed for factor, axes in pairs if axes}
         if signature.rule.heavy and summed == {True}:
@@ -228,10 +230,10 @@ def _parameter_layout(entry: Parameter, atoms: Atoms, mesh: Mesh, name: str | No
 
 
 def _strategy(signature: Signature, split: Mapping[str, list[int]], mesh: Mesh) -> Strategy | None:
-    axes = [axis for over in split.values() for axis in over]
-    if len(set(axes)) < len(axes) or not set(split) <= set(signature.labels):
+    if not set(split) <= set(signature.labels):
         return None
-    return signature.strategy({signature.labels.index(k): _real(v, mesh) for k, v in split.items()})
+    splits = {signature.labels.index(label): _real(axes, mesh) for label, axes in split.items()}
+    return signature.strategy(splits) if signature.allows(splits, mesh) else None
 
 
 def _fates(schedule: Schedule, graph: Graph, strict: bool) -> dict[Place, Fate]:

@@ -49,6 +49,7 @@ def time_parts(plan: Plan) -> dict[str, float]:
         "exposed network": time.network_s,
         "offload wait": time.offload_s,
         "optimizer": time.optimizer_s,
+        "pipeline bubbles": time.bubble_s,
     }
 
 

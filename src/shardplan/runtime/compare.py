@@ -74,6 +74,23 @@ def reference_batches(model: ShardedModel, batch: dict[str, Any]) -> list[dict[s
     return [rows_of(model, batch, micro.flatten()) for micro in grid.unbind(1)]
 
 
+def with_equal_counts(model: ShardedModel, batch: dict[str, Any]) -> dict[str, Any]:
+    """Where samples interact, a step weights each micro-batch's token mean by its tokens, and the
+    unsharded model cannot. So all micro-batches get the first one's labels."""
+    engine, shard = model._shardplan, model.data_shard
+    factored = engine.planned.decisions.factored
+    graph, batching = factored.graph, factored.batching
+    if batching.obstacle is None:
+        return batch
+    read = {value for i in graph.ancestors(batching.counts) for value in graph.nodes[i].inputs}
+    counted = [name for name in factored.batched if graph.inputs[name] in read]
+    rows = torch.arange(shard.num_replicas * shard.batch_size)
+    first = rows - rows % shard.batch_size + rows % shard.micro_batch_size
+    return map_tree(
+        batch, Tensor, lambda path, tensor: tensor[first] if path in counted else tensor
+    )
+
+
 def rows_of(model: ShardedModel, batch: dict[str, Any], rows: Tensor) -> dict[str, Any]:
     batched = model._shardplan.planned.trace.inputs.batched
     return map_tree(batch, Tensor, lambda path, tensor: tensor[rows] if path in batched else tensor)

@@ -82,12 +82,9 @@ class Choice:
                 if seed.priced.decisions.pipeline_stages == 1:
                     search.offer(seed.priced)
             search.over_meshes(shapes)
-            best = search.best
-            if best and not config.search.mesh and not pins and _waits_for_network(best):
-                if best.decisions.pipeline_stages == 1:
-                    search.over_meshes(
-                        refinements(best.decisions.mesh, config.cluster.devices_per_node)
-                    )
+            best, is_free = search.best, not config.search.mesh and not pins
+            if best and is_free and not best.decisions.cuts and _waits_for_network(best):
+                search.over_meshes(refinements(best.decisions.mesh, config.cluster.devices_per_node))
         self.bound, self.exhausted = (
             min(self.bound, search.bound),
             self.exhausted or search.exhausted,

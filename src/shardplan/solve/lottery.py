@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 from shardplan.errors import InputError
 from shardplan.program.decisions import Decisions, Fate
@@ -77,7 +78,7 @@ def _shapes(setting: Setting, chance: random.Random) -> list[Shape]:
 
 def _with_checkpoints(drawn: Decisions, chance: random.Random) -> Decisions:
     ends = [0, *drawn.cuts, len(drawn.factored.segments) - 1]
-    waiting, runs = list(zip(ends, ends[1:], strict=False)), set()
+    waiting, runs = list(pairwise(ends)), set()
     while waiting:
         start, stop = waiting.pop()
         if start < stop and chance.random() < 0.6:

@@ -9,6 +9,7 @@ from shardplan.graph.fingerprint import graph_digest, module_digests
 from shardplan.plan import FORMAT_VERSION, Plan
 from shardplan.plan.model import Baseline, Fingerprint, MeshSpec, Solver, Source
 from shardplan.plan.names import Lookup, compress
+from shardplan.program.axes import context_axes, expert_axes
 from shardplan.program.binding import (
     describe_ops,
     describe_parameters,
@@ -115,7 +116,7 @@ def write_down(
             inputs=inputs.to_json(),
             sizes=inputs.sizes,
         ),
-        mesh=MeshSpec(shape=list(decisions.mesh), data_axes=list(decisions.data_axes)),
+        mesh=MeshSpec(shape=list(decisions.mesh), data_axes=list(decisions.data_axes), context_axes=context_axes(decisions), expert_axes=expert_axes(decisions)),
         micro_batches=decisions.micro_batches,
         pipeline_stages=decisions.pipeline_stages,
         pipeline=describe_pipeline(decisions),

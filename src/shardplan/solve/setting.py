@@ -6,6 +6,7 @@ from typing import Any
 
 from shardplan.config import Config
 from shardplan.config.cluster import Cluster
+from shardplan.cost.fusion import FusingPricer
 from shardplan.cost.pricer import Pricer
 from shardplan.cost.profiler import Profiler
 from shardplan.cost.simulator import Simulation, simulate
@@ -79,7 +80,9 @@ class Setting:
 
     def pricer(self, mesh: Mesh, micro_batches: int) -> Pricer:
         if (mesh, micro_batches) not in self._pricers:
-            pricer = Pricer(self.config, self._profiler, mesh, self.sizes(micro_batches))
+            args = self.config, self._profiler, mesh, self.sizes(micro_batches)
+            compiled = self.config.train.compile
+            pricer = FusingPricer(self.factorings.on(mesh), *args) if compiled else Pricer(*args)
             self._pricers[mesh, micro_batches] = pricer
         return self._pricers[mesh, micro_batches]
 

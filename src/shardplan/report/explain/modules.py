@@ -46,7 +46,7 @@ def modules_of(plan: Plan) -> list[Module]:
     for name in {**plan.ops, **plan.alternatives}:
         for module in owners(layouts.module_of(name)):
             module.ops[name] = splits.get(name)
-    for fate, entries in plan.schedule:
+    for fate, entries in plan.schedule.model_dump(include={"recompute", "offload"}).items():
         for entry in entries:
             path, _, op = entry.partition(":")
             for module in owners(path):
