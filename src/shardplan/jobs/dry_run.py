@@ -62,7 +62,7 @@ def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str
     calls, sizes = ranks.calls - engine.label_calls, ranks.bytes - engine.label_bytes
     collectives = _beside_the_plan(plan, calls, sizes)
     pairs = [each[key] for each in collectives for key in ("count", "bytes")]
-    estimated = (plan.estimate.stages or [plan.estimate])[0].peak_memory_bytes
+    estimated = (plan.estimate.stages[0] if plan.pipeline else plan.estimate).peak_memory_bytes
     return {
         "ranks": cluster.devices,
         "peak_memory_bytes": {"measured": peak, "estimated": estimated},

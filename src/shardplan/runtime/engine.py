@@ -18,7 +18,7 @@ from shardplan.program.decisions import Decisions
 from shardplan.program.lower import Program, lower
 from shardplan.runtime.batches import Batch, BatchRules
 from shardplan.runtime.executor import Executable, Run, Step, attached
-from shardplan.runtime.host import CudaLink, HostMemory, Link, ScratchFileLink
+from shardplan.runtime.host import HostMemory, Link, link_to_host
 from shardplan.runtime.materialize import Absent
 from shardplan.runtime.pipeline import MicroBatchInputs, Pipeline, evaluate_in_turn
 from shardplan.runtime.ranks import Ranks
@@ -58,10 +58,7 @@ class Engine:
         self.replicas = group_size(ranks.mesh, self.data_axes)
         self.step_rows = plan.config.batch.global_size // self.replicas
         self.micro_rows = self.step_rows // plan.micro_batches
-        on_gpu = ranks.device.type == "cuda"
-        self.link: Callable[[], Link] = cache(
-            partial(CudaLink, ranks.device) if on_gpu else ScratchFileLink
-        )
+        self.link: Callable[[], Link] = cache(lambda: link_to_host(ranks.device))
         self.host = cache(lambda: HostMemory(self.link()))
         self.absent = Absent()
         self._loss = loss

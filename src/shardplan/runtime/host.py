@@ -71,6 +71,10 @@ class ScratchFileLink:
         return self._copier.submit(lambda: pair.pop(0).copy_(pair.pop()) is None).result
 
 
+def link_to_host(device: torch.device) -> Link:
+    return CudaLink(device) if device.type == "cuda" else ScratchFileLink()
+
+
 class HostMemory:
     """Hands out ranges of a few long-lived blocks, and starts over when all are given back.
 

@@ -84,7 +84,9 @@ class Choice:
             search.over_meshes(shapes)
             best, is_free = search.best, not config.search.mesh and not pins
             if best and is_free and not best.decisions.cuts and _waits_for_network(best):
-                search.over_meshes(refinements(best.decisions.mesh, config.cluster.devices_per_node))
+                search.over_meshes(
+                    refinements(best.decisions.mesh, config.cluster.devices_per_node)
+                )
         self.bound, self.exhausted = (
             min(self.bound, search.bound),
             self.exhausted or search.exhausted,

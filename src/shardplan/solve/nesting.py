@@ -25,7 +25,7 @@ def nested(setting: Setting, flat: Priced) -> Priced:
     everything = {
         p: f for block in policy_fates(decisions, pricer, "full") for p, f in block.items()
     }
-    recomputed = {place: fate for place, fate in decisions.fates.items() if fate == "recompute"}
+    recomputed: dict[Place, Fate] = {p: f for p, f in decisions.fates.items() if f == "recompute"}
     modes: list[dict[Place, Fate]] = [{}, recomputed, everything, dict(decisions.fates)]
     links = _links([lower(replace(decisions, fates=fates)) for fates in modes], pricer)
     width = -(-len(links) // _MOST_LINKS)

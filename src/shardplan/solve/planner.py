@@ -116,7 +116,12 @@ def write_down(
             inputs=inputs.to_json(),
             sizes=inputs.sizes,
         ),
-        mesh=MeshSpec(shape=list(decisions.mesh), data_axes=list(decisions.data_axes), context_axes=context_axes(decisions), expert_axes=expert_axes(decisions)),
+        mesh=MeshSpec(
+            shape=list(decisions.mesh),
+            data_axes=list(decisions.data_axes),
+            context_axes=context_axes(decisions),
+            expert_axes=expert_axes(decisions),
+        ),
         micro_batches=decisions.micro_batches,
         pipeline_stages=decisions.pipeline_stages,
         pipeline=describe_pipeline(decisions),
