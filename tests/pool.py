@@ -18,6 +18,7 @@ def _serve(rank, world_size, store, connection):
 
     torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE=str(world_size))  # For accelerate.
     dist.init_process_group(
         "gloo", f"file://{store}", timedelta(seconds=120), world_size=world_size, rank=rank
     )

@@ -43,6 +43,7 @@ OPTIMIZERS = {
     "RAdam": partial(optim.RAdam, lr=0.1),
     "RMSprop": partial(optim.RMSprop, lr=0.001, centered=True),
     "Rprop": optim.Rprop,
+    "Adafactor": optim.Adafactor,
 }
 
 
@@ -62,17 +63,30 @@ def test_stock_optimizers_match(kind):
     on_ranks(2, _trains_with, own_plan("Plain"), kind)
 
 
+def _orthogonalises(plan):
+    model, reference, source = sharded(plan)
+    assert_step_matches(model, reference, batch_for(source))
+    # Muon works in bf16, so it must start from the very same gradient.
+    reference.first.weight.grad = grads_of(model)["first.weight"]
+    for each in (model, reference):
+        assert optim.Muon([each.first.weight], lr=0.1).step(lambda: 7.0) == 7.0
+    assert_equal(tensors_of(model), tensors_of(reference))
+
+
+def test_muon_sees_whole_matrices():
+    on_ranks(2, _orthogonalises, own_plan("Plain"))
+
+
 def _refuses_optimizers(plan):
     model, _, source = sharded(plan)
     before = tensors_of(model)
     model.forward_backward(**own_rows(model, batch_for(source)))
-    for kind in (optim.Adafactor, optim.LBFGS, optim.Muon):
-        with refused(f"{kind.__name__} does not work on sharded"):
-            kind([model.first.weight]).step(lambda: 0.0)
+    with refused("LBFGS does not work on sharded"):
+        optim.LBFGS([model.first.weight]).step(lambda: 0.0)
     assert_equal(tensors_of(model), before)
 
 
-def test_optimizers_that_need_whole_tensors_are_refused():
+def test_an_optimizer_that_flattens_all_weights_is_refused():
     on_ranks(2, _refuses_optimizers, own_plan("Plain"))
 
 

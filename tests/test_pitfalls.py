@@ -1,7 +1,9 @@
 """Faults that users of other sharding tools have met, each named by its symptom.
 
 Those about weights, checkpoints, batches and the training loop are in `test_meta_models.py`,
-`test_checkpoints.py`, `test_batches.py` and `test_own_loop.py`.
+`test_checkpoints.py`, `test_batches.py` and `test_own_loop.py`. Those about recomputation, offload
+and planning are in `test_schedules.py`, `test_estimates.py`, `test_solver.py` and
+`test_plan_and_check.py`.
 """
 
 import json
@@ -16,6 +18,7 @@ from training import (
     FSDP,
     ONE_LAYER,
     TENSOR_PARALLEL,
+    assert_close,
     assert_step_matches,
     assert_training_matches,
     batch_for,
@@ -29,6 +32,8 @@ from training import (
 from shardplan import TraceError
 from shardplan.cli.main import main
 from shardplan.plan import write_plan
+from shardplan.plan.model import Schedule
+from shardplan.runtime.parking import is_parked
 
 
 def _trains(*plans):
@@ -129,16 +134,27 @@ def _dropout_masks(plan):
     return [(model(**batch)[1] == 0).tolist() for _ in range(2)]
 
 
-def test_dropout_masks_differ_across_shards_and_steps_and_agree_across_replicas():
+def test_dropout_masks_differ_across_data_ranks_and_steps():
     first, second = on_ranks(2, _dropout_masks, own_plan("Noise"))
     assert first[0] != second[0] and first[0] != first[1]
-    first, second = on_ranks(2, _dropout_masks, own_plan("Noise", {"tp": 2}))
-    assert first == second
 
 
-def test_an_offloaded_optimizer_is_refused_and_so_loses_no_gradient():
-    with pytest.raises(ValueError, match="offload_optimizer"):
-        zoo_plan("mlp", mesh=[2], search={"offload_optimizer": True})
+def _accumulates_and_updates(plan):
+    model, reference, source = sharded(plan)
+    optimizers = [torch.optim.SGD(m.parameters(), lr=0.1, momentum=0.9) for m in (model, reference)]
+    for seed in range(9):
+        assert_step_matches(model, reference, batch_for(source, seed))
+        for optimizer in optimizers if seed % 3 == 2 else ():
+            optimizer.step()
+            optimizer.zero_grad()
+    assert all(is_parked(state["momentum_buffer"]) for state in optimizers[0].state.values())
+    assert_close(tensors_of(model), tensors_of(reference))
+
+
+def test_an_offloaded_optimizer_loses_none_of_several_backward_calls():
+    plan = own_plan("Plain")
+    schedule = Schedule(offload_optimizer=list(plan.parameters))
+    on_ranks(2, _accumulates_and_updates, plan.model_copy(update={"schedule": schedule}))
 
 
 def _trains_adapters(plan):

@@ -131,16 +131,25 @@ def intercept_functions(intercept: Callable[..., Any]) -> Iterator[None]:
 
 
 DDP_FIRST_LOOKUP = "_ddp_params_and_buffers_to_ignore"
+FUSED_SGD = torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr
 NON_FINITE_CHECK = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
 def handle_dtensor_op(op: OpOverload, handler: Callable[..., Any]) -> None:
-    """Have `handler(stock, *args)` run an op that DTensor itself treats as a special case."""
+    """Have `handler(stock, *args, **kwargs)` run an op on DTensors. `stock()` runs it as before."""
     from torch.distributed.tensor import DTensor
 
     handlers: Any = DTensor._op_dispatcher._custom_op_handlers
-    stock = handlers[op]
-    handlers[op] = lambda call, args, kwargs: handler(lambda: stock(call, args, kwargs), *args)
+    special = handlers.get(op)
+
+    def stock(args: Any, kwargs: Any) -> Any:
+        if special:
+            return special(op, args, kwargs)
+        with mock.patch.dict(handlers):
+            del handlers[op]
+            return op(*args, **kwargs)
+
+    handlers[op] = lambda _, args, kwargs: handler(lambda: stock(args, kwargs), *args, **(kwargs or {}))
 
 
 def all_gather_within(group: Any, rows: list[torch.Tensor], own: torch.Tensor, wait: Any) -> None:

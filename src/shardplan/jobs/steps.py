@@ -14,6 +14,7 @@ from shardplan.plan import Plan
 from shardplan.runtime.compare import rows_of
 from shardplan.runtime.model import ShardedModel
 from shardplan.runtime.ranks import Ranks
+from shardplan.trace.trees import tree_leaves
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
@@ -46,8 +47,9 @@ class Trainer:
 
     def metered_step(self, batch: dict[str, Any]) -> int:
         """A step's peak bytes on this rank. Watching a CPU's memory slows the step."""
-        step = partial(self._step, self._own_rows(batch))
-        return peak_bytes(step, training_state(self._model, self._optimizer))
+        rows = self._own_rows(batch)
+        resident = [*training_state(self._model, self._optimizer), *tree_leaves(rows, Tensor).values()]
+        return peak_bytes(partial(self._step, rows), resident)
 
     def _own_rows(self, batch: dict[str, Any]) -> dict[str, Any]:
         shard = self._model.data_shard

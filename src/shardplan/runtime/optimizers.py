@@ -1,7 +1,7 @@
 """Makes stock optimizers and `GradScaler` right on sharded parameters, or refuses them."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -9,14 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardplan.errors import InputError
-from shardplan.torch_private import NON_FINITE_CHECK, handle_dtensor_op
+from shardplan.runtime.stepping import after_step, before_step
+from shardplan.torch_private import FUSED_SGD, NON_FINITE_CHECK, handle_dtensor_op
 
 _REPLACED = "_replaced_by_shardplan"
-_WHOLE_TENSOR_OPTIMIZERS = {"Adafactor", "LBFGS", "SparseAdam"}
+_UNSUPPORTED = torch.optim.LBFGS, torch.optim.SparseAdam
 _meshes: WeakSet[DeviceMesh] = WeakSet()
 
 
@@ -34,22 +35,43 @@ def check_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
             "This optimizer holds the weights from before shardplan.apply, which the model no "
             "longer uses. Build the optimizer after the call to apply."
         )
-    kinds = _WHOLE_TENSOR_OPTIMIZERS & {kind.__name__ for kind in type(optimizer).__mro__}
-    if kinds and any(map(_is_ours, parameters)):
+    if isinstance(optimizer, _UNSUPPORTED) and any(map(_is_ours, parameters)):
         raise InputError(
-            f"{min(kinds)} does not work on sharded parameters. Use an optimizer that updates each "
-            "element by itself, such as AdamW or SGD."
+            f"{type(optimizer).__name__} does not work on sharded parameters. Use "
+            "another optimizer, such as AdamW."
         )
 
 
 @cache
 def _install() -> None:
     register_optimizer_step_pre_hook(check_optimizer)
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)
     handle_dtensor_op(NON_FINITE_CHECK, _check_on_all_ranks)
+    handle_dtensor_op(torch.ops.aten.linalg_vector_norm.default, _norm_of_norms)
+    for op in FUSED_SGD:
+        handle_dtensor_op(op, partial(_on_shards, op))
 
 
 def _is_ours(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and tensor.device_mesh in _meshes
+
+
+def _shard(tensor: Tensor) -> Tensor:
+    return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
+
+
+def _on_shards(op: Any, _: object, *lists: list[Tensor], **options: Any) -> None:
+    """For an update of each element by itself, for which DTensor has no rule."""
+    op(*([_shard(tensor) for tensor in each] for each in lists), **options)
+
+
+def _norm_of_norms(stock: Callable[[], Any], norms: Any, *_: Any, **__: Any) -> Any:
+    """Stock clipping returns a norm that is still partial, and `item()` reads this rank's part."""
+    total = stock()
+    if _is_ours(norms) and any(placement.is_partial() for placement in norms.placements):
+        return total.redistribute(placements=[Replicate()] * total.device_mesh.ndim)
+    return total
 
 
 def _check_on_all_ranks(stock: Callable[[], None], *args: Any) -> None:
@@ -57,6 +79,5 @@ def _check_on_all_ranks(stock: Callable[[], None], *args: Any) -> None:
     grads, found, inverse_scale = args
     if not any(map(_is_ours, grads)):
         return stock()
-    shards = [grad.to_local().detach() if isinstance(grad, DTensor) else grad for grad in grads]
-    NON_FINITE_CHECK(shards, found, inverse_scale)
+    NON_FINITE_CHECK(list(map(_shard, grads)), found, inverse_scale)
     dist.all_reduce(found, dist.ReduceOp.MAX)
