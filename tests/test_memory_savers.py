@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from harness import assert_match, factory_config, least_memory, on_mesh, plan_for, sharded, with_limit
+from harness import (
+    assert_match,
+    factory_config,
+    least_memory,
+    on_mesh,
+    plan_for,
+    sharded,
+    with_limit,
+)
 from pool import on_ranks
 from test_pipelines import measured_peak, own_rows, staged
 
@@ -20,7 +28,9 @@ def test_a_chunked_loss_matches(name):
 
 
 def wordy(**sections):
-    return staged("llama", 1, 1, global_size=32, micro_batches=1, model={"vocab_size": 4096}, **sections)
+    return staged(
+        "llama", 1, 1, global_size=32, micro_batches=1, model={"vocab_size": 4096}, **sections
+    )
 
 
 def test_the_search_chunks_the_loss_only_when_the_logits_do_not_fit():
@@ -29,11 +39,15 @@ def test_the_search_chunks_the_loss_only_when_the_logits_do_not_fit():
     assert loose.loss_chunks == 1 < tight.loss_chunks
     assert tight.estimate.flops == loose.estimate.flops
     assert tight.estimate.recomputed_flops > 0
-    assert on_ranks(1, measured_peak, tight) == pytest.approx([tight.estimate.peak_memory_bytes], rel=0.03)
+    assert on_ranks(1, measured_peak, tight) == pytest.approx(
+        [tight.estimate.peak_memory_bytes], rel=0.03
+    )
 
 
 def test_a_loss_that_cannot_be_chunked_is_refused():
-    config = factory_config("Chain", "narrow", (1,), 8, {"widths": [32] * 3}, search={"loss_chunks": 2})
+    config = factory_config(
+        "Chain", "narrow", (1,), 8, {"widths": [32] * 3}, search={"loss_chunks": 2}
+    )
     with pytest.raises(InputError, match="not a plain cross-entropy"):
         plan_for(config)
 

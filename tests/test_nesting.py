@@ -110,7 +110,10 @@ def test_a_host_link_never_slows_a_chain_and_speeds_some_up(cases):
 
 def activation_peak(plan):
     model, _, source = sharded(plan)
-    trainer, batch = Trainer(model, plan, 0.01), source.make_batch(plan.config.batch.global_size, None)
+    trainer, batch = (
+        Trainer(model, plan, 0.01),
+        source.make_batch(plan.config.batch.global_size, None),
+    )
     trainer.step(batch)
     state = 2 * sum(parameter.numel() * 4 for parameter in model.parameters())
     return trainer.metered_step(batch), state
@@ -119,7 +122,9 @@ def activation_peak(plan):
 def deep_chain(blocks, **search):
     sections = {"batch": {"micro_batches": 1}, "train": {"optimizer": "sgd"}}
     search = {"offload": False, **search}
-    return factory_config("Chain", "narrow", (1,), 2048, {"widths": [32] * (blocks + 1)}, search=search, **sections)
+    return factory_config(
+        "Chain", "narrow", (1,), 2048, {"widths": [32] * (blocks + 1)}, search=search, **sections
+    )
 
 
 def test_a_deep_chain_trains_in_a_quarter_of_the_memory_of_full_recomputation():
@@ -140,12 +145,16 @@ def test_the_least_memory_of_a_chain_does_not_grow_with_its_depth():
     ("runs", "message"),
     [
         ([("layers.1.0:linear", "layers.2.0:linear")], "not a run of whole segments"),
-        ([("layers.1.0:linear", "layers.3.1:tanh"), ("layers.2.0:linear", "layers.4.1:tanh")], "starts inside another"),
+        (
+            [("layers.1.0:linear", "layers.3.1:tanh"), ("layers.2.0:linear", "layers.4.1:tanh")],
+            "starts inside another",
+        ),
     ],
 )
 def test_a_hand_edit_that_breaks_the_nesting_is_refused(runs, message):
 
-
     plan = plan_for(config := deep_chain(8))
     with pytest.raises(InputError, match=message):
-        setting_for(config).repriced(plan.model_copy(update={"schedule": Schedule(checkpoints=runs)}))
+        setting_for(config).repriced(
+            plan.model_copy(update={"schedule": Schedule(checkpoints=runs)})
+        )

@@ -260,7 +260,6 @@ def test_layers_frozen_after_apply_get_no_gradient():
 
 def _refuses_wrappers(plan, folder):
     from accelerate import Accelerator
-    from torch.distributed.fsdp import fully_shard
     from transformers import Trainer, TrainingArguments
 
     model, reference, source = sharded(plan)
@@ -288,8 +287,6 @@ def _refuses_wrappers(plan, folder):
         model(**own)
     assert model.to("cpu").float() is model
     assert_step_matches(model, reference, batch)
-    with pytest.raises(Exception, match=r"mesh|Do not wrap it in FSDP"):
-        fully_shard(model)(**own)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-lora"])

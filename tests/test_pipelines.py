@@ -13,11 +13,16 @@ from shardplan.runtime.compare import rows_of
 
 
 def staged(name, ranks, layers=4, global_size=8, micro_batches=4, model=None, **sections):
-    depth = {"llama": "num_hidden_layers", "gpt2": "n_layer"}.get(name)
     config = zoo_config(name, global_size, cluster={"devices_per_node": ranks}, **sections)
-    args = {**config.model.args, **({depth: layers} if depth else {}), **(model or {})}
+    args = {
+        **config.model.args,
+        **({"num_hidden_layers": layers} if name != "t5" else {}),
+        **(model or {}),
+    }
     batch = config.batch.model_copy(update={"micro_batches": micro_batches})
-    return config.model_copy(update={"model": config.model.model_copy(update={"args": args}), "batch": batch})
+    return config.model_copy(
+        update={"model": config.model.model_copy(update={"args": args}), "batch": batch}
+    )
 
 
 @pytest.mark.parametrize(
@@ -44,12 +49,16 @@ def test_solved_and_random_plans_match():
 
 def own_rows(model, batch, count=None):
     shard = model.data_shard
-    return rows_of(model, batch, torch.arange(count or shard.batch_size) + shard.rank * shard.batch_size)
+    return rows_of(
+        model, batch, torch.arange(count or shard.batch_size) + shard.rank * shard.batch_size
+    )
 
 
 def train_beside_reference(plan, folder):
     model, reference, source = sharded(plan)
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5, momentum=0.9) for each in (model, reference)]
+    optimizers = [
+        torch.optim.SGD(each.parameters(), lr=0.5, momentum=0.9) for each in (model, reference)
+    ]
     for step, (rows, length) in enumerate([(8, 12), (3, 7), (8, 9)]):
         batch = source.make_batch(rows, length, step)
         expected = reference(**batch).loss
@@ -105,7 +114,9 @@ def measured_peak(plan):
 @pytest.mark.parametrize("recompute", ["none", "full"])
 def test_each_stages_peak_is_within_5_percent_of_its_estimate(virtual_stages, recompute):
     recipe, search = {"pp": 2, "virtual_stages": virtual_stages}, {"recompute": recompute}
-    plan = plan_for(staged("llama", 2, global_size=96, micro_batches=6, recipe=recipe, search=search))
+    plan = plan_for(
+        staged("llama", 2, global_size=96, micro_batches=6, recipe=recipe, search=search)
+    )
     estimates = [stage.peak_memory_bytes for stage in plan.estimate.stages]
     assert on_ranks(2, measured_peak, plan) == pytest.approx(estimates, rel=0.05)
 

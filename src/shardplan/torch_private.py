@@ -149,7 +149,9 @@ def handle_dtensor_op(op: OpOverload, handler: Callable[..., Any]) -> None:
             del handlers[op]
             return op(*args, **kwargs)
 
-    handlers[op] = lambda _, args, kwargs: handler(lambda: stock(args, kwargs), *args, **(kwargs or {}))
+    handlers[op] = lambda _, args, kwargs: handler(
+        lambda: stock(args, kwargs), *args, **(kwargs or {})
+    )
 
 
 def all_gather_within(group: Any, rows: list[torch.Tensor], own: torch.Tensor, wait: Any) -> None:

@@ -48,7 +48,10 @@ class Trainer:
     def metered_step(self, batch: dict[str, Any]) -> int:
         """A step's peak bytes on this rank. Watching a CPU's memory slows the step."""
         rows = self._own_rows(batch)
-        resident = [*training_state(self._model, self._optimizer), *tree_leaves(rows, Tensor).values()]
+        resident = [
+            *training_state(self._model, self._optimizer),
+            *tree_leaves(rows, Tensor).values(),
+        ]
         return peak_bytes(partial(self._step, rows), resident)
 
     def _own_rows(self, batch: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from shardplan.errors import InputError
 from shardplan.graph.sizes import BATCH
 from shardplan.runtime.agreement import HEADER_LENGTH, exchange, gathered
 from shardplan.runtime.ranks import Ranks
-from shardplan.spmd.layout import Axes
+from shardplan.spmd.layout import Axes, group_size
 from shardplan.trace.inputs import Inputs, Placeholder
 from shardplan.trace.trees import map_tree, tree_leaves
 
@@ -56,9 +56,7 @@ class BatchRules:
         rows = lengths.pop(BATCH, 0)
         names = sorted(lengths)[:_MOST_LENGTHS]
         seed = int(torch.randint(2**62, (), device="cpu"))
-        shared = self.ranks.world_size > 1 and len(self.data_axes) < sum(
-            n > 1 for n in self.ranks.mesh
-        )
+        shared = self.ranks.world_size > group_size(self.ranks.mesh, self.data_axes)
         placeholders = tree_leaves(arguments, Placeholder)
         # An input that has no rows is taken to be the same everywhere, so it has to be.
         common = {path: tensors[path] for path, each in placeholders.items() if not each.is_batched}
@@ -176,8 +174,9 @@ class BatchRules:
 
     def _by_data_rank(self, table: Tensor) -> Tensor:
         mesh, axes = self.ranks.mesh, self.data_axes
-        grid = table.view(*mesh, -1).movedim(axes, tuple(range(len(axes))))
-        grid = grid.reshape(torch.Size(mesh[axis] for axis in axes).numel(), -1, table.shape[1])
+        grid = table.view(self.ranks.stages, *mesh, -1)
+        grid = grid.movedim([axis + 1 for axis in axes], list(range(len(axes))))
+        grid = grid.reshape(group_size(mesh, axes), -1, table.shape[1])
         if (grid != grid[:, :1]).any():
             raise InputError(
                 "Ranks that share a data shard were given different batches. Build the sampler "

@@ -61,7 +61,8 @@ def _idle_conversion(name: str) -> Callable[..., Any]:
         for dtype, device in {(p.dtype, p.device) for p in self.parameters()}:
             probe, sample = nn.Module(), torch.empty(0, dtype=dtype, device=device)
             probe.register_buffer("sample", sample)
-            if getattr(probe, name)(*args, **kwargs).sample is not sample:
+            result = getattr(probe, name)(*args, **kwargs).sample
+            if name == "to_empty" or (result.dtype, result.device) != (dtype, device):
                 raise InputError(
                     f"{name}() would change a sharded model, whose weights are {dtype} on {device} "
                     "as the plan says. Remove the call; train.precision sets the dtype."
