@@ -16,6 +16,9 @@ def _serve(rank, world_size, store, connection):
     import torch
     import torch.distributed as dist
 
+    from shardplan.jobs.cores import share_cores
+
+    share_cores(world_size)
     torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE=str(world_size))  # For accelerate.

@@ -122,5 +122,5 @@ def test_each_stages_peak_is_within_5_percent_of_its_estimate(virtual_stages, re
 
 
 def test_a_model_that_updates_buffers_is_refused():
-    with pytest.raises(InputError, match="updates the buffer .*running_mean"):
+    with pytest.raises(InputError, match=r"updates the buffer .*running_mean"):
         plan_for(on_mesh("resnet", (2,), recipe={"pp": 2}))

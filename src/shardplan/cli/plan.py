@@ -4,12 +4,15 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardplan.cli.console import err, out
 from shardplan.errors import InputError
+
+if TYPE_CHECKING:
+    from shardplan.config import LoadedConfig
 
 Overrides = Annotated[
     list[str] | None,
@@ -19,7 +22,9 @@ Overrides = Annotated[
 
 def command(
     config: Annotated[Path, typer.Argument(help="The config, in TOML.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the plan.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Where to write the plan.")
+    ] = None,
     overrides: Overrides = None,
     random: Annotated[
         int | None,
@@ -30,18 +35,28 @@ def command(
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Ignore the decisions of a plan already at the output.")
     ] = False,
+    sweep_memory: Annotated[
+        bool, typer.Option("--sweep-memory", help="Print step time against the memory limit.")
+    ] = False,
 ) -> None:
     """Trace a model, choose how to shard it, and write the plan. Needs no GPU."""
     from shardplan.config import load_config
 
+    if output is None and not sweep_memory:
+        raise InputError("Say where to write the plan, as in -o plan.json.")
+    if sweep_memory and random is not None:
+        raise InputError("--random ignores memory, so it cannot go with --sweep-memory. Drop one.")
     loaded = load_config(config, overrides or [])
-    if output.is_dir() or (output.exists() and output.samefile(config)):
+    if output and (output.is_dir() or (output.exists() and output.samefile(config))):
         what = "a folder" if output.is_dir() else "the config itself"
         raise InputError(f"The output {output} is {what}. Name a file, such as plan.json.")
     for note in loaded.notes:
         err.print(note, style="yellow", soft_wrap=True)
+    if sweep_memory:
+        _print_sweep(loaded)
+    if output is None:
+        return
     with progress() as report:
-        report("Loading torch")
         from shardplan.plan import write_plan
         from shardplan.plan.model import Source
         from shardplan.planning import earlier_plan, make_plan
@@ -55,6 +70,16 @@ def command(
 
     out.print(plan_summary(plan))
     out.print(f"Wrote {output}", soft_wrap=True)
+
+
+def _print_sweep(loaded: "LoadedConfig") -> None:
+    with progress() as report:
+        from shardplan.planning import trace_config
+        from shardplan.report.sweep import sweep_table
+        from shardplan.solve.sweep import sweep_memory
+
+        plans = sweep_memory(trace_config(loaded, report), report)
+    out.print(sweep_table(plans))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from shardplan.errors import ShardplanError
+from shardplan.jobs.cores import share_cores
 from shardplan.jobs.outcome import FOLDER_VARIABLE, Failure, Outcomes, sudden_end
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
@@ -37,6 +38,7 @@ def run_as_rank(job: str, arguments: Mapping[str, Any]) -> Any:
 def main() -> int:
     outcomes, rank = Outcomes(os.environ.pop(FOLDER_VARIABLE)), int(os.environ["RANK"])
     order = outcomes.read("job")
+    share_cores(int(os.environ["LOCAL_WORLD_SIZE"]))
     threading.Thread(target=_end_with, args=[order["launcher"]], daemon=True).start()
     if os.environ["LOCAL_RANK"] == "0" and os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "True":
         outcomes.write("store", [os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])])

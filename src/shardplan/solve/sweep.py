@@ -1,42 +1,45 @@
 """Step time against the memory limit."""
 
-from typing import NamedTuple
-
+from shardplan.errors import NoPlanFitsError
+from shardplan.plan import Plan
+from shardplan.plan.model import Solver, Source
 from shardplan.solve.choice import Choice
-from shardplan.solve.pins import Pins
+from shardplan.solve.planner import pins_of, write_down
 from shardplan.solve.search import Progress
 from shardplan.solve.setting import Priced, Setting
+from shardplan.solve.shortfall import shortfall
 
 _LIMITS = 8
 _UNLIMITED = 2**50
 _NO_GAIN = 1.005
 
 
-class Point(NamedTuple):
-    limit: int
-    priced: Priced
-
-
-def sweep_memory(setting: Setting, pins: Pins, progress: Progress) -> list[Point]:
+def sweep_memory(setting: Setting, progress: Progress) -> list[Plan]:
     """From the least memory that any plan needs, to where more gains nothing."""
 
-    def best_within(limit: int, known: Priced | None = None) -> Priced | None:
+    def within(limit: int) -> Setting:
+        return setting.with_cluster(
+            setting.config.cluster.model_copy(update={"memory_limit": limit})
+        )
+
+    def best_within(limit: int, known: Priced | None = None) -> Priced:
         progress(f"Sweeping: {limit:,} bytes")
-        cluster = setting.config.cluster.model_copy(update={"memory_limit": limit})
-        limited = setting.with_cluster(cluster)
-        choice = Choice(limited, pins, lambda _: None)
+        limited = within(limit)
+        choice = Choice(limited, pins_of(setting), lambda _: None)
+        choice.compare_with_recipes()
         choice.offer(known and limited.price(known.decisions))
         choice.search()
+        if choice.best is None:
+            raise NoPlanFitsError(shortfall(limited, choice))
         return choice.best
 
-    smallest, fastest = best_within(1), best_within(_UNLIMITED)
-    if smallest is None or fastest is None:
-        return []
-    points, ratio = list[Point](), max(fastest.peak / smallest.peak, 1)
+    best, fastest = best_within(1), best_within(_UNLIMITED)
+    least, plans = best.peak, []
     for step in range(_LIMITS):
-        limit = round(smallest.peak * ratio ** (step / (_LIMITS - 1)))
-        known = fastest if limit >= fastest.peak else points[-1].priced if points else smallest
-        points.append(Point(limit, best_within(limit, known) or known))
-        if points[-1].priced.seconds <= fastest.seconds * _NO_GAIN:
+        limit = round(least * max(fastest.peak / least, 1) ** (step / (_LIMITS - 1)))
+        best = fastest if limit >= fastest.peak else best_within(limit, best)
+        unbounded = Solver(status="effort_limit", gap=1)
+        plans.append(write_down(within(limit), best, Source(config=""), unbounded))
+        if best.seconds <= fastest.seconds * _NO_GAIN:
             break
-    return points
+    return plans
