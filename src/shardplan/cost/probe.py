@@ -19,7 +19,6 @@ from torch.utils.flop_counter import flop_registry
 
 from shardplan.cost.chunks import in_chunks
 from shardplan.cost.profile import Amount, Exchange, Group, Kernel, Pass, Profile, Storage
-from shardplan.cost.profiler import Profiler as Profiler
 from shardplan.graph.ir import Op, TensorType, leaves
 from shardplan.graph.sizes import Sizes, evaluate
 from shardplan.kernels.calls import Objects, call, tensors_in

@@ -29,10 +29,17 @@ def setting(plan: Plan) -> list[tuple[str, str]]:
     data_ranks = layouts.degree(plan, plan.mesh.data_axes)
     rows = batch.global_size // data_ranks // plan.micro_batches
     length = f" of {counted(batch.seq_len, 'token')}" if batch.seq_len else ""
+    experts, imbalance = layouts.expert_words(plan), f"{train.expert_imbalance:g}× its share"
+    splits = {
+        "Pipeline": layouts.pipeline_words(plan),
+        "Context": layouts.context_words(plan),
+        "Experts": experts and f"{experts}, the busiest rank planned at {imbalance}",
+    }
     return [
         ("Model", f"{model_name(plan)}, {train.precision}, {train.optimizer}"),
         ("Cluster", f"{cluster.devices:,} × {cluster.device}{nodes}"),
-        ("Mesh", f"{layouts.mesh_words(plan)} ({axes})"),
+        ("Mesh", f"{layouts.mesh_words(plan)}{' for each stage' * bool(plan.pipeline)} ({axes})"),
+        *((label, words) for label, words in splits.items() if words),
         (
             "Batch",
             f"{counted(batch.global_size, 'sample')}{length}: {counted(data_ranks, 'data rank')}"
@@ -46,9 +53,17 @@ def schedule(plan: Plan) -> list[tuple[str, str]]:
     extra_flops = figures.ratio(estimate.recomputed_flops, estimate.flops)
     recompute = f"{percent(extra_flops)} more FLOPs" if extra_flops else "no matmuls"
     offload = f"{format_bytes(estimate.offloaded_bytes)} a step"
+    runs = len(plan.schedule.checkpoints)
+    on_host = sum(map(layouts.instances, plan.schedule.offload_optimizer))
+    others = [
+        (runs, "Checkpoints", f"{counted(runs, 'run')} of segments, run again in backward"),
+        (plan.loss_chunks > 1, "Loss", f"in {plan.loss_chunks} chunks"),
+        (on_host, "Optimizer", f"the state of {counted(on_host, 'parameter')} on the host"),
+    ]
     return [
         ("Recompute", _fate(plan.schedule.recompute, recompute)),
         ("Offload", _fate(plan.schedule.offload, offload)),
+        *((label, words) for is_used, label, words in others if is_used),
     ]
 
 

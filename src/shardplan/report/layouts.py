@@ -33,10 +33,47 @@ def crosses_nodes(plan: Plan, axis: int) -> bool:
 
 def axis_words(plan: Plan, axis: int) -> str:
     """Such as "data, across nodes"."""
-    use = "data" if axis in plan.mesh.data_axes else _use_by_ops(plan, axis)
+    mesh = plan.mesh
+    uses = ["data"] * (axis in mesh.data_axes)
+    uses += ["context"] * (axis in mesh.context_axes)
+    uses = [*(uses or [_use_by_ops(plan, axis)]), *["expert"] * (axis in mesh.expert_axes)]
+    use = " and ".join(uses)
     if plan.config.cluster.nodes == 1:
         return use
     return f"{use}, {'across nodes' if crosses_nodes(plan, axis) else 'inside a node'}"
+
+
+def context_words(plan: Plan) -> str | None:
+    """Such as "over 8 (axis 1), by all-to-all"."""
+    axes = plan.mesh.context_axes
+    ways = " and ".join(dict.fromkeys(_attention_words(plan, axis) for axis in axes))
+    return f"over {axes_words(plan, axes)}, by {ways}" if axes else None
+
+
+def expert_words(plan: Plan) -> str | None:
+    axes = plan.mesh.expert_axes
+    return f"over {axes_words(plan, axes)}" if axes else None
+
+
+def pipeline_words(plan: Plan) -> str | None:
+    """Such as "4 stages of 2 legs, interleaved"."""
+    if plan.pipeline is None:
+        return None
+    stages, legs = plan.pipeline_stages, len(plan.pipeline.cuts) + 1
+    if plan.pipeline.schedule == "1f1b":
+        return f"{stages} stages, 1F1B"
+    return f"{stages} stages of {legs // stages} legs, interleaved"
+
+
+def _attention_words(plan: Plan, axis: int) -> str:
+    """Attention's result is batch by heads by queries by head size."""
+    by_heads = [
+        axis in axes
+        for name, split in plan.ops.items()
+        for dim, axes in split.items()
+        if "attention" in name.partition(":")[2] and dim.startswith("out[1")
+    ]
+    return "all-to-all" if any(by_heads) else "gathered keys and values"
 
 
 def _use_by_ops(plan: Plan, axis: int) -> str:

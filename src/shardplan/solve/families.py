@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from shardplan.config.model import Recipe
 from shardplan.config.values import MAX_MESH_AXES
 from shardplan.errors import InputError
-from shardplan.graph.sizes import evaluate, product
+from shardplan.graph.sizes import Sizes, evaluate, product
 from shardplan.solve.recipes import Roles, recipe_decisions
 from shardplan.solve.setting import Setting, divisors
 from shardplan.spmd.layout import Mesh, group_size, real_axes, smallest_part
+from shardplan.spmd.signature import Strategy
 
 _LONG_SEQUENCE = 16_384
 
@@ -61,8 +62,9 @@ def _with_context(setting: Setting) -> dict[str, list[dict[str, int]]]:
 
 def _with_experts(setting: Setting) -> dict[str, list[dict[str, int]]]:
     cluster = setting.config.cluster
-    most = math.gcd(cluster.devices, *(counts := _expert_counts(setting)))
-    if not counts or most == 1:
+    layers = {node.op for node in setting.graph.nodes if node.op.name == "shardplan.experts"}
+    most = math.gcd(cluster.devices, *(evaluate(op.shape("up")[0], {}) for op in layers))
+    if not layers or most == 1:
         return {}
     inside = math.gcd(most, cluster.devices_per_node)
     sizes = [n for n in dict.fromkeys([inside, most]) if n > 1]
@@ -107,23 +109,40 @@ def _unsuited(setting: Setting, recipe: Recipe) -> str | None:
     """Why a recipe's context or expert parallelism does not suit the model, if it does not."""
     if recipe.cp == recipe.ep == 1:
         return None
-    roles, sizes = Roles.of(recipe), setting.sizes(1)
-    heavy = dict.fromkeys(s for s in setting.factorings.on(roles.mesh).signatures if s.rule.heavy)
-    if recipe.ep > 1:
-        counts = _expert_counts(setting)
-        if not counts:
+    roles = Roles.of(recipe)
+    factored, pricer = setting.factorings.on(roles.mesh), setting.pricer(roles.mesh, 1)
+    chosen = dict.fromkeys(recipe_decisions(factored, roles, 1, pricer).strategies)
+    heavy = [strategy for strategy in chosen if strategy.signature.rule.heavy]
+    return _expert_obstacle(recipe, heavy) or _context_obstacle(recipe, heavy, pricer.sizes)
+
+
+def _expert_obstacle(recipe: Recipe, heavy: list[Strategy]) -> str | None:
+    layers = [strategy for strategy in heavy if strategy.signature.rule.senders]
+    if recipe.ep > 1 and not layers:
+        return (
+            f"recipe.ep = {recipe.ep}, but this model has no experts that tokens can be sent to; "
+            "those are the layers that use transformers' experts interface. Remove ep."
+        )
+    for layer in layers:
+        if layer.exchange_axes != Roles.of(recipe).expert_axes:
+            count = evaluate(layer.signature.op.shape("up")[0], {})
+            if count % recipe.ep:
+                return (
+                    f"recipe.ep = {recipe.ep} does not divide the model's {count} experts. Use a "
+                    "divisor."
+                )
             return (
-                f"recipe.ep = {recipe.ep}, but this model has no experts that tokens can be sent "
-                "to; those are the layers that use transformers' experts interface. Remove ep."
+                f"recipe.ep = {recipe.ep} takes ranks that cannot share out the tokens that reach "
+                "this model's experts. Use a smaller ep."
             )
-        if uneven := [count for count in counts if count % recipe.ep]:
-            return (
-                f"recipe.ep = {recipe.ep} does not divide the model's {uneven[0]} experts. Use a "
-                f"divisor of {math.gcd(*counts)}."
-            )
+    return None
+
+
+def _context_obstacle(recipe: Recipe, heavy: list[Strategy], sizes: Sizes) -> str | None:
     if recipe.cp == 1:
         return None
-    lengths = [evaluate(s.sizes[factor], sizes) for s in heavy for factor in s.length_factors]
+    roles, signatures = Roles.of(recipe), [strategy.signature for strategy in heavy]
+    lengths = [evaluate(s.sizes[factor], sizes) for s in signatures for factor in s.length_factors]
     if not lengths:
         return (
             f"recipe.cp = {recipe.cp}, but this model has no sequence of varying length to split. "
@@ -134,11 +153,7 @@ def _unsuited(setting: Setting, recipe: Recipe) -> str | None:
             f"recipe.cp = {recipe.cp} would leave a rank none of the {min(lengths)} positions of "
             "the sequence. Use a smaller cp."
         )
-    if recipe.cp_attention != "all-to-all":
-        return None
-    for strategy in recipe_decisions(
-        setting.factorings.on(roles.mesh), roles, 1, setting.pricer(roles.mesh, 1)
-    ).strategies:
+    for strategy in heavy if recipe.cp_attention == "all-to-all" else ():
         rule = strategy.signature.rule
         if rule.queries and not set(roles.context_axes) <= set(strategy.axes):
             heads = product(rule.sizes[name] for name in rule.heads)
@@ -147,11 +162,6 @@ def _unsuited(setting: Setting, recipe: Recipe) -> str | None:
                 f'among cp = {recipe.cp} x tp = {recipe.tp} ranks. Use "gather", or a smaller cp.'
             )
     return None
-
-
-def _expert_counts(setting: Setting) -> list[int]:
-    ops = dict.fromkeys(node.op for node in setting.graph.nodes if node.op.kind == "experts")
-    return [evaluate(op.shape("up")[0], {}) for op in ops]
 
 
 def degrees(roles: Roles) -> list[str]:

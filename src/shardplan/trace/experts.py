@@ -12,7 +12,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -25,17 +24,15 @@ from shardplan.trace.recorder import Recorder
 
 Activation = Callable[[Tensor], Tensor]
 
-SPELLED_OUT: WeakSet[nn.Module] = WeakSet()
-"""Models whose experts are traced op by op, because their plan was made that way."""
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
 _EQUIVALENT = (None, "eager", "auto", "grouped_mm", "batched_mm")
 """Transformers' own implementations. One that a user registered may compute something else."""
 
 
-def recording_experts(model: nn.Module, recorder: Recorder) -> AbstractContextManager[Any]:
+def recording_experts(recorder: Recorder) -> AbstractContextManager[Any]:
     moe = sys.modules.get("transformers.integrations.moe")
     interface: Any = getattr(moe, "ALL_EXPERTS_FUNCTIONS", None)
-    if model in SPELLED_OUT or not hasattr(interface, "get_interface"):
+    if not hasattr(interface, "get_interface"):
         return nullcontext()
     look_up = interface.get_interface
 

@@ -28,7 +28,7 @@ def tracing(model: nn.Module, recorder: Recorder, precision: str) -> Iterator[No
     contexts: list[Callable[[], AbstractContextManager[Any]]] = [
         lambda: warnings.catch_warnings(action="ignore"),
         lambda: _following_modules(model, recorder),
-        lambda: recording_experts(model, recorder),
+        lambda: recording_experts(recorder),
         torch_private.announce_tracing,
         lambda: torch_private.intercept_functions(partial(_function, recorder)),
         lambda: mock.patch.multiple(

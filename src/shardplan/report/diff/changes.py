@@ -52,6 +52,8 @@ def decision_changes(old: Plan, new: Plan) -> list[Change]:
         *_by_name("split", old, new, _splits, absent="follows its input"),
         *_schedule_changes("recompute", old.schedule.recompute, new.schedule.recompute),
         *_schedule_changes("offload", old.schedule.offload, new.schedule.offload),
+        *_schedule_changes("optimizer offload", old.schedule.offload_optimizer, new.schedule.offload_optimizer),
+        *_checkpoint_changes(old, new),
     ]
 
 
@@ -65,7 +67,10 @@ def _config(plan: Plan) -> dict[str, Any]:
 
 def _overall(plan: Plan) -> dict[str, Any]:
     return {
-        **plan.model_dump(include={"mesh", "micro_batches", "pipeline_stages"}),
+        "mesh": plan.mesh.model_dump(include={"shape", "data_axes"}),
+        **plan.model_dump(include={"micro_batches", "pipeline_stages", "pipeline", "loss_chunks"}),
+        "context_parallel": layouts.context_words(plan),
+        "expert_parallel": layouts.expert_words(plan),
         "ops_without_rule": sorted(plan.ops_without_rule),
     }
 
@@ -213,6 +218,15 @@ def _schedule_changes(aspect: str, old: list[str], new: list[str]) -> list[Chang
         Change(op, aspect, _blocks(before.get(op, [])), _blocks(after.get(op, [])))
         for op in before | after
         if before.get(op) != after.get(op)
+    ]
+
+
+def _checkpoint_changes(old: Plan, new: Plan) -> list[Change]:
+    before, after = old.schedule.checkpoints, new.schedule.checkpoints
+    return [
+        Change(" to ".join(run), "checkpoint", *("yes" if run in runs else "no" for runs in (before, after)))
+        for run in dict.fromkeys(before + after)
+        if (run in before) != (run in after)
     ]
 
 

@@ -1,0 +1,209 @@
+"""Context and expert parallelism: equal to the unsharded model, priced exactly, and found."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from harness import assert_match, factory_config, on_mesh, plan_for, sharded
+from memory_accuracy import measured_peak
+from pool import on_ranks
+from pydantic import ValidationError
+from training import applied, assert_step_matches, batch_for, refused, source_of
+
+from shardplan.jobs.dry_run import dry_run
+from shardplan.plan.model import Source
+from shardplan.report import facts
+from shardplan.report.diff.changes import decision_changes
+from shardplan.solve.planner import solve
+from shardplan.solve.setting import Setting
+
+GATHER = {"cp_attention": "gather"}
+ATTENTION = "model.layers.*.self_attn:scaled_dot_product_attention"
+TWO_LAYERS = {"num_hidden_layers": 2}
+BALANCING = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 512, **TWO_LAYERS}
+
+
+def config_for(name, args, mesh=None, rows=4, **sections):
+    """`args` replace some of the zoo model's. Without a mesh, `sections` have a recipe."""
+    degrees = "dp_replicate", "dp_shard", "cp", "tp", "pp"
+    mesh = mesh or [math.prod(sections["recipe"].get(degree, 1) for degree in degrees)]
+    config = on_mesh(name, mesh, rows, **sections)
+    model = config.model.model_copy(update={"args": {**config.model.args, **args}})
+    return config.model_copy(update={"model": model})
+
+
+def recipes(name, args, *each, **sections):
+    return [plan_for(config_for(name, args, recipe=recipe, **sections)) for recipe in each]
+
+
+def test_context_parallelism_alone_and_with_data_and_tensor_parallelism():
+    plans = recipes(
+        "llama",
+        TWO_LAYERS,
+        {"cp": 4},
+        {"cp": 4, **GATHER},
+        {"cp": 2, "dp_shard": 2},
+        {"cp": 2, "dp_replicate": 2, **GATHER},
+        {"cp": 2, "tp": 2, "sequence_parallel": True},
+        {"cp": 2, "tp": 2, **GATHER},
+        batch={"seq_len": 13},
+        search={"recompute": "full"},
+    )
+    words = [dict(facts.setting(plan))["Context"].partition(", by ")[2] for plan in plans]
+    assert words == ["all-to-all", "gathered keys and values"] * 3
+    assert plans[2].parameters["lm_head.weight"].stored_dims_mapping == [[0, 1], []]
+    assert_match(*plans)
+
+
+def _any_length(plan):
+    for length in (12, 7, 3):
+        model, reference, source = sharded(plan)
+        assert_step_matches(model, reference, batch_for(source, length=length))
+
+
+def test_gathered_keys_with_lengths_that_leave_a_rank_no_query():
+    on_ranks(4, _any_length, *recipes("llama", TWO_LAYERS, {"cp": 4, **GATHER}))
+
+
+@pytest.mark.parametrize("name", ["llama-padded", "llama-packed"])
+def test_a_rank_builds_only_its_own_rows_of_a_mask(name):
+    (plan,) = recipes(name, TWO_LAYERS, {"cp": 2, **GATHER})
+    assert_match(plan)
+    # At this length the mask and its float copies are nearly all that a rank holds.
+    long = {"batch": {"seq_len": 2**13, "micro_batches": 1}, "search": {"recompute": "full"}}
+    few, many = recipes(name, TWO_LAYERS, *({"cp": n, **GATHER} for n in (4, 16)), **long)
+    assert many.estimate.peak_memory_bytes < few.estimate.peak_memory_bytes / 3
+
+
+def test_expert_parallelism_alone_and_with_data_tensor_and_context_parallelism():
+    plans = recipes(
+        "mixtral",
+        BALANCING,
+        {"dp_shard": 4, "ep": 4},
+        {"dp_shard": 4, "ep": 2},
+        {"dp_replicate": 2, "tp": 2, "ep": 2},
+        {"dp_shard": 2, "tp": 2, "ep": 4, "sequence_parallel": True},
+        {"dp_shard": 2, "cp": 2, "ep": 4},
+        rows=8,
+        batch={"micro_batches": 2},
+    )
+    for plan in plans:
+        weight = plan.parameters["model.layers.*.mlp.experts.down_proj"]
+        assert (weight.role, weight.dims_mapping[0]) == ("expert-parallel", plan.mesh.expert_axes)
+        assert dict(facts.setting(plan))["Experts"].startswith(f"over {plan.config.recipe.ep} ")
+    assert_match(*plans)
+
+
+def test_random_plans_send_tokens_and_trade_queries():
+    config = config_for("qwen3-moe", BALANCING, (2, 2))
+    plans = [plan_for(config, seed) for seed in range(4)]
+    splits = [(name, split) for plan in plans for name, split in plan.ops.items()]
+    assert any("attention" in name and "out[2]" in split for name, split in splits)
+    assert any(plan.mesh.expert_axes for plan in plans)
+    assert_match(*plans)
+
+
+def _all_to_one_rank(plan):
+    source = source_of(plan)
+    model, reference = source.build_random(0), source.build_random(0)
+    for each in (model, reference):
+        for layer in each.model.layers:
+            torch.nn.init.zeros_(layer.mlp.gate.weight)
+    assert_step_matches(applied(model, plan), reference, batch_for(source))
+    assert reference.model.layers[0].mlp.experts.down_proj.grad.flatten(1).any(1).sum() == 1
+
+
+def test_an_expert_and_a_rank_that_get_no_token():
+    args = {"num_experts_per_tok": 1}
+    plans = recipes("mixtral", args, {"dp_shard": 2, "ep": 2}, search={"recompute": "full"})
+    on_ranks(2, _all_to_one_rank, *plans)
+
+
+def test_both_with_pipeline_stages():
+    each = {"pp": 2, "cp": 2, "ep": 2, **GATHER}, {"pp": 2, "dp_shard": 2, "ep": 2}
+    plans = recipes("mixtral", BALANCING, *each, batch={"micro_batches": 2})
+    assert dict(facts.setting(plans[0]))["Pipeline"] == "2 stages, 1F1B"
+    assert_match(*plans)
+
+
+def test_diff_names_the_splits():
+    plain, split = recipes("mixtral", BALANCING, {"dp_shard": 2}, {"cp": 2, "ep": 2})
+    told = {change.subject: change.new for change in decision_changes(plain, split)}
+    assert "over 2 (axis 0), by all-to-all" in told["context_parallel"]
+    assert "over 2 (axis 0)" in told["expert_parallel"]
+    assert told["model.layers.*.mlp.experts.down_proj"] == "expert-parallel over 2"
+
+
+def test_flops_count_each_token_once_for_each_of_its_experts():
+    one, two = (
+        recipes("mixtral", {"num_experts_per_tok": picks}, {"dp_shard": 2, "ep": 2})[0]
+        for picks in (1, 2)
+    )
+    layers, tokens, weights = 2, 4 * 12, 3 * 32 * 56
+    assert two.estimate.flops - one.estimate.flops == 6 * layers * tokens * weights
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "recipe"),
+    [
+        ("llama", WIDE, {"cp": 2, **GATHER}),
+        # Every token goes to both experts, so the ranks' shares are known.
+        ("mixtral", {**WIDE, "num_local_experts": 2}, {"dp_shard": 2, "ep": 2}),
+    ],
+)
+def test_peak_memory_is_as_estimated(name, args, recipe):
+    (plan,) = recipes(name, args, recipe, batch={"seq_len": 256, "micro_batches": 1})
+    measured = max(on_ranks(2, measured_peak, plan))
+    assert 0.98 <= plan.estimate.peak_memory_bytes / measured <= 1.05
+
+
+def test_the_dry_run_makes_the_planned_exchanges_under_the_stated_imbalance():
+    def planned(imbalance):
+        recipe = {"dp_shard": 2, "cp": 2, "ep": 4, **GATHER}
+        train = {"expert_imbalance": imbalance, "precision": "bf16-mixed"}
+        return recipes("mixtral", WIDE, recipe, batch={"seq_len": 255}, train=train)[0]
+
+    even, plan = planned(1), planned(1.7)
+    assert plan.estimate.peak_memory_bytes > even.estimate.peak_memory_bytes
+    assert plan.estimate.step_time_s > even.estimate.step_time_s
+    assert plan.estimate.flops == even.estimate.flops
+    report = dry_run(plan, Path(__file__), lambda _: None)
+    assert report["collectives_match"], report["collectives"]
+    peak = report["peak_memory_bytes"]
+    assert 0.98 <= peak["estimated"] / peak["measured"] <= 1.05
+
+
+def test_the_search_splits_a_long_sequence_and_large_experts():
+    on_gpus = {"cluster": {"device": "h100"}, "train": {"precision": "bf16-mixed"}}
+    args = {**TWO_LAYERS, "hidden_size": 2048, "num_attention_heads": 4, "num_key_value_heads": 1}
+    plan = plan_for(config_for("llama", args, (8,), 1, batch={"seq_len": 2**16}, **on_gpus))
+    assert plan.ops[ATTENTION] == {"out[2]": [0]}
+    args = {"hidden_size": 2048, "intermediate_size": 8192, "num_local_experts": 8}
+    plan = plan_for(config_for("mixtral", args, (8,), 8, batch={"seq_len": 2048}, **on_gpus))
+    assert plan.mesh.expert_axes == [0]
+    assert "FSDP x EP" in [baseline.name for baseline in plan.baselines]
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "reason"),
+    [
+        ("llama", {"dp_shard": 2, "ep": 2}, "has no experts"),
+        ("qwen3-moe", {"dp_shard": 4, "ep": 4}, "does not divide the model's 6 experts"),
+        ("llama", {"cp": 16}, "none of the 12 positions"),
+        ("llama", {"cp": 3, "cp_attention": "all-to-all"}, "cannot share 4 attention heads"),
+    ],
+)
+def test_degrees_that_do_not_suit_the_model_are_refused(name, recipe, reason):
+    with refused(reason):
+        recipes(name, TWO_LAYERS, recipe)
+
+
+def test_degrees_that_cannot_be_laid_out_are_refused():
+    with refused("no sequence"):
+        plan_for(factory_config("Chain", "narrow", (2,), 8, {"widths": [32, 8]}, recipe={"cp": 2}))
+    with refused("cannot be carved", ValidationError):
+        config_for("mixtral", {}, recipe={"dp_shard": 2, "ep": 4})
+    with refused("mesh of 4 axes", ValidationError):
+        config_for("llama", {}, recipe={"dp_replicate": 2, "dp_shard": 2, "cp": 2, "tp": 2})
