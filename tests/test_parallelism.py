@@ -12,11 +12,8 @@ from pydantic import ValidationError
 from training import applied, assert_step_matches, batch_for, refused, source_of
 
 from shardplan.jobs.dry_run import dry_run
-from shardplan.plan.model import Source
 from shardplan.report import facts
 from shardplan.report.diff.changes import decision_changes
-from shardplan.solve.planner import solve
-from shardplan.solve.setting import Setting
 
 GATHER = {"cp_attention": "gather"}
 ATTENTION = "model.layers.*.self_attn:scaled_dot_product_attention"

@@ -14,7 +14,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardplan.graph.ir import leaves
 from shardplan.kernels.expert_layers import swiglu

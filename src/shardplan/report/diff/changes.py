@@ -52,7 +52,9 @@ def decision_changes(old: Plan, new: Plan) -> list[Change]:
         *_by_name("split", old, new, _splits, absent="follows its input"),
         *_schedule_changes("recompute", old.schedule.recompute, new.schedule.recompute),
         *_schedule_changes("offload", old.schedule.offload, new.schedule.offload),
-        *_schedule_changes("optimizer offload", old.schedule.offload_optimizer, new.schedule.offload_optimizer),
+        *_schedule_changes(
+            "optimizer offload", old.schedule.offload_optimizer, new.schedule.offload_optimizer
+        ),
         *_checkpoint_changes(old, new),
     ]
 
@@ -224,7 +226,11 @@ def _schedule_changes(aspect: str, old: list[str], new: list[str]) -> list[Chang
 def _checkpoint_changes(old: Plan, new: Plan) -> list[Change]:
     before, after = old.schedule.checkpoints, new.schedule.checkpoints
     return [
-        Change(" to ".join(run), "checkpoint", *("yes" if run in runs else "no" for runs in (before, after)))
+        Change(
+            " to ".join(run),
+            "checkpoint",
+            *("yes" if run in runs else "no" for runs in (before, after)),
+        )
         for run in dict.fromkeys(before + after)
         if (run in before) != (run in after)
     ]
