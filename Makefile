@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SCRIPT := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python
 
-.PHONY: demo test lint format schema plans gate zoo fuzz accuracy sweep op-table bench
+.PHONY: demo test lint format schema plans gate zoo fuzz accuracy sweep op-table bench schedules training
 
 demo: $(INSTALLED)
 	$(BIN)/shardplan plan configs/llama3-8b-64xh100.toml -o out/llama3-8b-64xh100.json
@@ -41,6 +41,14 @@ accuracy: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(SCRIPT) benchmarks/planning.py $(ONLY)
+
+schedules: $(INSTALLED)
+	$(SCRIPT) benchmarks/memory_limits.py
+	$(SCRIPT) benchmarks/checkpointing.py
+
+training: $(INSTALLED)
+	$(SCRIPT) benchmarks/load_memory.py
+	$(SCRIPT) benchmarks/finetune_resume.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

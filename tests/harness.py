@@ -3,7 +3,9 @@
 import copy
 import math
 import re
+from collections import defaultdict
 from functools import lru_cache
+from unittest import mock
 
 import pytest
 from pool import on_ranks
@@ -26,6 +28,7 @@ from shardplan.runtime.compare import (
 )
 from shardplan.solve.planner import solve
 from shardplan.solve.setting import Setting
+from shardplan.trace.tracer import trace as engine_trace
 
 
 def on_mesh(name, mesh, global_size=4, **sections):
@@ -79,13 +82,29 @@ def sharded(plan, seed=0, traced=None):
     return shard(copy.deepcopy(model), plan, traced, source.loss), copy.deepcopy(model), source
 
 
+def _retracing_once():
+    """A micro-batch of one row is traced anew, which takes longer than the step. The plans of one
+    comparison are for one model, so they can share that."""
+    known = {}
+
+    def remembered(model, inputs, **options):
+        key = repr((inputs.arguments, inputs.sizes, options["precision"], options["on_cuda"]))
+        if key not in known:
+            known[key] = engine_trace(model, inputs, **options)
+        return known[key]
+
+    return remembered
+
+
 def _compare(plans, traces):
+    retracers = defaultdict(_retracing_once)
     found = []
     for plan, traced in zip(plans, traces, strict=True):
         model, reference, source = sharded(plan, traced=traced)
         batch = source.make_batch(plan.config.batch.global_size, plan.config.batch.seq_len)
         batch = with_equal_counts(model, batch)
-        results = sharded_step(model, batch)
+        with mock.patch("shardplan.runtime.engine.trace", retracers[_what_is_traced(plan.config)]):
+            results = sharded_step(model, batch)
         expected = unsharded_step(reference, reference_batches(model, batch), source.loss)
         found.append(differences(results, expected))
     return found

@@ -1,5 +1,7 @@
 """The zoo's models that do not come from Hugging Face, and their inputs."""
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -26,11 +28,12 @@ def translations(batch_size, seq_len):
     return {"source": source, "target": target, "labels": labels}
 
 
-def _convolutions(before, after):
+def _convolutions(before, after, dropout):
     return nn.Sequential(
         nn.Conv2d(before, after, 3, padding=1),
         nn.GroupNorm(2, after),
         nn.SiLU(),
+        *[nn.Dropout(dropout)] * bool(dropout),
         nn.Conv2d(after, after, 3, padding=1, bias=False),
         nn.BatchNorm2d(after),
         nn.SiLU(inplace=True),
@@ -38,14 +41,15 @@ def _convolutions(before, after):
 
 
 class UNet(nn.Module):
-    def __init__(self):
+    def __init__(self, dropout=0.0):
         super().__init__()
-        self.down = nn.ModuleList([_convolutions(3, 8), _convolutions(8, 12)])
-        self.middle = _convolutions(12, 20)
+        block = partial(_convolutions, dropout=dropout)
+        self.down = nn.ModuleList([block(3, 8), block(8, 12)])
+        self.middle = block(12, 20)
         self.grow = nn.ModuleList(
             [nn.ConvTranspose2d(20, 12, 2, stride=2), nn.Upsample(scale_factor=2, mode="bilinear")]
         )
-        self.up = nn.ModuleList([_convolutions(24, 12), _convolutions(20, 8)])
+        self.up = nn.ModuleList([block(24, 12), block(20, 8)])
         self.head = nn.Conv2d(8, 3, 1)
 
     def forward(self, image, noise):
