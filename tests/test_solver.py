@@ -13,6 +13,7 @@ from shardplan.program.decisions import Decisions, Storage, stored_mapping
 from shardplan.program.lower import lower
 from shardplan.solve.bounds import Bounds
 from shardplan.solve.model import Model
+from shardplan.solve.solvers import relax, solve_exactly
 from shardplan.solve.space import Space
 
 A100S = {"device": "a100-80gb"}
@@ -96,7 +97,9 @@ def test_the_optimum_equals_brute_force(device, inputs, widths, rows):
     fastest = min(priced.seconds for priced in every_plan(setting, (2,)))
     space = Space(setting.factorings.on((2,)), setting.pricer((2,), 1), 1, {})
     bounds = Bounds(space, float("inf"))
-    outcome = Model(space, bounds.prune(float("inf")), fastest, 0).solve(2**40, effort=10)
+    model = Model(space, bounds.prune(float("inf")), fastest, 0)
+    outcome = model.outcome(solve_exactly(model.problem(2**40), effort=10).values)
+    assert relax(model.problem(2**40)).bound <= outcome.seconds * (1 + 1e-6)
     assert setting.price(outcome.decisions).seconds == pytest.approx(fastest, rel=1e-6)
     assert outcome.seconds == pytest.approx(fastest, rel=0.01)
     assert bounds.seconds <= fastest * (1 + 1e-9)

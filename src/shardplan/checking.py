@@ -11,7 +11,7 @@ from shardplan.cost.estimate import COST_MODEL, estimate
 from shardplan.errors import InputError
 from shardplan.plan import Plan, dumps, loads
 from shardplan.planning import trace_config
-from shardplan.program.binding import bind, first_difference
+from shardplan.program.binding import first_difference
 from shardplan.report.diff.changes import input_changes
 from shardplan.solve.search import Progress
 from shardplan.solve.setting import Setting
@@ -63,7 +63,7 @@ def check_plan(plan: Plan, path: Path, progress: Progress) -> Verdict:
 
 def _misestimates(plan: Plan, setting: Setting) -> list[str]:
     mesh = tuple(plan.mesh.shape)
-    priced = setting.price(bind(plan, setting.factorings.on(mesh)))
+    priced = setting.repriced(plan)
     fresh = estimate(priced.simulation, setting.pricer(mesh, plan.micro_batches))
     again = loads(dumps(plan.model_copy(update={"estimate": fresh})), "plan").estimate
     found = list(_differences("estimate", plan.estimate.model_dump(), again.model_dump()))

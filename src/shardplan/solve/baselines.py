@@ -1,15 +1,19 @@
 """The hand recipes that a plan is compared with, each at its best settings."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardplan.program.decisions import Decisions
+from shardplan.program.decisions import Decisions, Fate, Place
 from shardplan.solve.families import degrees, families
 from shardplan.solve.policies import policy_fates
 from shardplan.solve.recipes import Roles, recipe_decisions
 from shardplan.solve.setting import Priced, Setting
 from shardplan.spmd.layout import group_size
+
+Blocks = list[dict[Place, Fate]]
+"""What a policy recomputes in each block."""
 
 
 class Tuned(NamedTuple):
@@ -30,47 +34,106 @@ def baselines(setting: Setting) -> dict[str, Tuned]:
 
 
 def best_of(setting: Setting, options: Iterable[Roles]) -> Tuned | None:
+    """Recomputation and smaller micro-batches never save time. So a recipe without them bounds
+    all its variants, and the most promising recipes are tuned first."""
+    tuners = [tuner for roles in options if (tuner := _Tuner(setting, roles)).counts]
     best: Tuned | None = None
-    for roles in options:
-        rows = setting.config.batch.global_size / group_size(roles.mesh, roles.data_axes)
-        counts = [count for count in setting.micro_batch_counts(roles.mesh) if rows % count == 0]
-        # Smaller micro-batches need less memory, and never less time.
-        for count in reversed(counts):
-            factored, pricer = setting.factorings.on(roles.mesh), setting.pricer(roles.mesh, count)
-            decisions = recipe_decisions(factored, roles, count, pricer)
-            limit = best.priced.seconds if best and best.priced.fits else float("inf")
-            priced, checkpointing = _checkpointed(setting, decisions, limit)
-            if best is None or priced.merit < best.priced.merit:
-                best = Tuned(priced, roles, checkpointing)
-            if not priced.fits and priced.seconds < limit and count < counts[-1]:
-                break
+    for tuner in sorted(tuners, key=lambda tuner: tuner.plain(tuner.counts[0]).seconds):
+        best = tuner.improved(best)
     return best
 
 
-def _checkpointed(setting: Setting, decisions: Decisions, to_beat: float) -> tuple[Priced, str]:
-    """The best of no, selective and full checkpointing, and of full on the fewest blocks."""
-    pricer = setting.pricer(decisions.mesh, decisions.micro_batches)
+class _Tuner:
+    """Tries one recipe's micro-batch counts and checkpointing."""
 
-    def priced(blocks: list[dict]) -> Priced:
+    def __init__(self, setting: Setting, roles: Roles) -> None:
+        self._setting, self._roles = setting, roles
+        rows = setting.config.batch.global_size / group_size(roles.mesh, roles.data_axes)
+        self.counts = [n for n in setting.micro_batch_counts(roles.mesh) if rows % n == 0]
+        self._policy = setting.config.search.recompute
+        self._best: Tuned | None = None
+        self._plain: dict[int, Priced] = {}
+        self._full: dict[int, tuple[Priced, Blocks]] = {}
+
+    def plain(self, count: int) -> Priced:
+        """With no more checkpointing than the config demands."""
+        if count not in self._plain:
+            setting, mesh = self._setting, self._roles.mesh
+            pricer = setting.pricer(mesh, count)
+            decisions = recipe_decisions(setting.factorings.on(mesh), self._roles, count, pricer)
+            blocks = [] if self._policy == "auto" else self._blocks(decisions, self._policy)
+            self._plain[count] = self._priced(decisions, blocks)
+        return self._plain[count]
+
+    def improved(self, best: Tuned | None) -> Tuned | None:
+        self._best, too_large = best, []
+        for count in self.counts:
+            if (plain := self.plain(count)).seconds >= self._to_beat:
+                break
+            self._offer(plain, "none" if self._policy == "auto" else self._policy)
+            if plain.fits:
+                break
+            too_large.append(count)
+            # One micro-batch may need least of all, since it holds no gradients in forward.
+            if len(too_large) == 2 and not self._can_fit(self.counts[-1]):
+                too_large.pop()
+                break
+        for count in reversed(too_large) if self._policy == "auto" else ():
+            is_hopeless = count != self.counts[0] and not self._full_fitted
+            if not is_hopeless and self.plain(count).seconds < self._to_beat:
+                self._checkpoint(count)
+        return self._best
+
+    @property
+    def _full_fitted(self) -> bool:
+        """Whether no count above those that are left has failed with full checkpointing."""
+        return all(priced.fits for count, (priced, _) in self._full.items() if count > 1)
+
+    @property
+    def _to_beat(self) -> float:
+        return self._best.priced.seconds if self._best and self._best.priced.fits else math.inf
+
+    def _offer(self, priced: Priced, checkpointing: str) -> Priced:
+        if self._best is None or priced.merit < self._best.priced.merit:
+            self._best = Tuned(priced, self._roles, checkpointing)
+        return priced
+
+    def _can_fit(self, count: int) -> bool:
+        if self._policy != "auto":
+            return self._offer(self.plain(count), self._policy).fits
+        return self._offer(self.plain(count), "none").fits or self._fully(count)[0].fits
+
+    def _fully(self, count: int) -> tuple[Priced, Blocks]:
+        if count not in self._full:
+            decisions = self.plain(count).decisions
+            blocks = self._blocks(decisions, "full")
+            self._full[count] = self._offer(self._priced(decisions, blocks), "full"), blocks
+        return self._full[count]
+
+    def _checkpoint(self, count: int) -> None:
+        """Selectively, and fully on the fewest blocks that fit."""
+        plain, (full, blocks) = self.plain(count), self._fully(count)
+        if not full.fits:
+            return
+        decisions, limit = plain.decisions, self._setting.config.cluster.memory_limit
+        self._offer(self._priced(decisions, self._blocks(decisions, "selective")), "selective")
+        too_few, enough, over, number = 0, len(blocks), plain, 1
+        while enough - too_few > 1 and over.seconds < self._to_beat:
+            trial = self._priced(decisions, blocks[:number])
+            self._offer(trial, f"full on {number} of {len(blocks)} blocks")
+            saving = (over.peak - trial.peak) / (number - too_few)
+            if trial.fits:
+                is_surprise = enough < len(blocks)
+                enough, number = number, (too_few + number) // 2 if is_surprise else number - 1
+            else:
+                # Like blocks save the same, so the next guess is usually right.
+                more = (trial.peak - limit) / saving if saving > 0 else (enough - number) / 2
+                too_few, over, number = number, trial, min(number + math.ceil(more), enough - 1)
+
+    def _blocks(self, decisions: Decisions, policy: str) -> Blocks:
+        pricer = self._setting.pricer(decisions.mesh, decisions.micro_batches)
+        return policy_fates(decisions, pricer, policy)
+
+    def _priced(self, decisions: Decisions, blocks: Blocks) -> Priced:
         fates = {place: fate for block in blocks for place, fate in block.items()}
-        return setting.price(replace(decisions, fates=fates))
-
-    policy = setting.config.search.recompute
-    if policy != "auto":
-        return priced(policy_fates(decisions, pricer, policy)), policy
-    plain = priced([])
-    if plain.fits or plain.seconds >= to_beat:
-        return plain, "none"
-    blocks = policy_fates(decisions, pricer, "full")
-    best = priced(blocks), "full"
-    if not best[0].fits:
-        return min(best, (plain, "none"), key=lambda pair: pair[0].merit)
-    too_few, enough = 0, len(blocks)
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        if (trial := priced(blocks[:middle])).fits:
-            best, enough = (trial, f"full on {middle} of {len(blocks)} blocks"), middle
-        else:
-            too_few = middle
-    selective = priced(policy_fates(decisions, pricer, "selective")), "selective"
-    return min(best, selective, key=lambda pair: pair[0].merit)
+        return self._setting.price(replace(decisions, fates=fates))

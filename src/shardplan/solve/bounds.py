@@ -1,24 +1,34 @@
-"""A lower bound on a space's step time, and on what each choice adds to it.
+"""A quick lower bound on a space's step time, and on the time of each choice in it.
 
-Without the memory limit, the time is a sum of terms over single groups and pairs of groups.
-Passing messages between them (MPLP: Globerson and Jaakkola, 2007) shifts cost about until the
-terms' minima add up to a tight bound. What is left over in a term is the least that its choice
-costs above that bound, so most choices can be ruled out before CP-SAT sees them.
+Given a price for the link's time and one for memory (see `charges`), a plan's cost is a sum of
+terms over single groups and pairs of groups. Passing messages between them (MPLP: Globerson and
+Jaakkola, 2007) shifts cost about until the terms' minima add up to a tight bound. Any prices give
+a bound; cutting planes (Kelley, 1960) find good ones. What is left over in a term is the least that
+its choice adds, so many choices can be ruled out before a solver sees them.
+
+Activations take no memory here, so the bound also holds for more micro-batches.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardplan.solve.space import Kind, Link, Space, Use, Weight
-from shardplan.solve.traffic import traffic
+from shardplan.solve.charges import PARTS, Charges, Table, Ways
+from shardplan.solve.space import Link, Space, Use
 from shardplan.spmd.layout import Layout
 
-Table = NDArray[np.float64]
 _SWEEPS = 30
+_SETTLED = 1e-4
+_PRICINGS = 10
+_CLOSE_ENOUGH = 1.01
+_LINK_PRICES = np.linspace(0, 1, 11)
+_MEMORY_PRICES = np.array([0, *(2.0**n * m for n in range(-9, 5) for m in (1, 1.25, 1.5, 1.75))])
+"""Of all memory, in step times."""
 _EFFORT = 0.02
-_EFFORT_PER_PAIR = 2e-6
+_EFFORT_PER_PAIR = 5e-6
+
+Prices = tuple[float, ...]
 
 
 @dataclass
@@ -29,121 +39,149 @@ class Pruned:
     """Per use across two groups, the pairs of layouts that remain."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Edge:
     link: Link
     use: Use
-    table: Table
+    charges: Table
+    least: Table
+    """Per pair of options, a bound on the plans that take both."""
+
+    def __post_init__(self) -> None:
+        self.first, self.second = self.link.source.group, self.use.needs.group
 
 
 class Bounds:
-    def __init__(self, space: Space, cutoff: float) -> None:
-        """Options that cannot come in under `cutoff` are dropped at once."""
-        self.space = space
-        self._costs = self._single_costs()
+    def __init__(self, space: Space, cutoff: float, limit: float = math.inf) -> None:
+        """Options that cannot come in under `cutoff` within `limit` bytes are dropped at once."""
+        self.space, self.seconds = space, 0.0
+        charges = Charges(space, limit)
+        self._singles, self._ways = charges.of_ops(), charges.of_weights()
+        self._alive = [np.arange(count) for count in space.options]
+        self._least = [np.zeros(count) for count in space.options]
+        """Per group and option, a bound on the plans that take it."""
         self._edges: list[_Edge] = []
-        self.seconds = sum(costs.min() for costs in self._costs)
-        slack = max(cutoff - self.seconds, 0)
-        self._alive = [np.flatnonzero(costs - costs.min() <= slack) for costs in self._costs]
-        self._costs = [costs[alive] for costs, alive in zip(self._costs, self._alive, strict=True)]
-        if slack:
+        if sum(ways.charges[-1].min() for ways in self._ways) > 1:
+            self.seconds = math.inf
+        else:
+            self._tighten(cutoff)
+        if self.seconds < cutoff:
+            self._drop_options(cutoff)
             for link in (link for kind in space.kinds for link in kind.links):
                 for use in link.uses:
-                    self._add_use(link, use)
-            self._pass_messages(cutoff)
-        self.effort = _EFFORT + _EFFORT_PER_PAIR * sum(edge.table.size for edge in self._edges)
+                    self._add_use(charges, link, use)
+            self._tighten(cutoff)
+        self.effort = _EFFORT + _EFFORT_PER_PAIR * sum(edge.least.size for edge in self._edges)
         """In CP-SAT's deterministic seconds, roughly."""
 
-    def _single_costs(self) -> list[Table]:
-        space = self.space
-        costs = [np.zeros(count) for count in space.options]
-        for kind in space.kinds:
-            for index in kind.nodes:
-                seconds = [
-                    space.pricer.op(strategy).seconds for strategy in space.strategies[index]
-                ]
-                costs[space.group_of[index]] += space.micro_batches * kind.count * np.array(seconds)
-            for weight in kind.weights:
-                layouts = weight.layout.layouts
-                least = {at: self._least_for(kind, weight, at) for at in dict.fromkeys(layouts)}
-                costs[weight.layout.group] += np.array([least[layout] for layout in layouts])
-        return costs
+    def _drop_options(self, cutoff: float) -> None:
+        alive = self._alive = [np.flatnonzero(least <= cutoff) for least in self._least]
+        self._least = [least[alive[group]] for group, least in enumerate(self._least)]
+        self._singles = [table[:, alive[group]] for group, table in enumerate(self._singles)]
+        self._ways = [Ways(each.group, each.charges[:, alive[each.group]]) for each in self._ways]
 
-    def _least_for(self, kind: Kind, weight: Weight, layout: Layout) -> float:
-        space, options = self.space, []
-        # Nothing hides the first segment's traffic, nor any on a CPU.
-        exposed = len(weight.names) if space.pricer.on_gloo else kind is space.sequence[0]
-        for storage, cost in space.storages(weight, layout):
-            load = traffic(space, weight, storage, cost)
-            count = space.micro_batches * space.pricer.on_gloo
-            options.append(
-                len(weight.names) * load.serial_s
-                + exposed * load.least_seconds(count, len(kind.weights))
-            )
-        return min(options)
-
-    def _add_use(self, link: Link, use: Use) -> None:
-        space, first, second = self.space, link.source.group, use.needs.group
-        sources = [link.source.layouts[option] for option in self._alive[first]]
-        targets = [use.needs.layouts[option] for option in self._alive[second]]
-        # Readers that need the same layout share its cost, so each is charged a part.
-        scale = space.micro_batches * link.count / len(link.uses)
-
-        def seconds(source: Layout, target: Layout) -> float:
-            return 0 if source == target else scale * space.conversion(link, source, target).seconds
-
+    def _add_use(self, charges: Charges, link: Link, use: Use) -> None:
+        first, second = link.source.group, use.needs.group
+        table = charges.of_use(link, use, self._alive[first], self._alive[second])
         if first == second:
-            self._costs[first] += np.array(list(map(seconds, sources, targets)))
-            return
-        rows, columns = (
-            {at: i for i, at in enumerate(dict.fromkeys(side))} for side in (sources, targets)
-        )
-        table = np.array(
-            [[seconds(source, target) for target in columns] for source in rows], float
-        )
-        places = np.ix_([rows[at] for at in sources], [columns[at] for at in targets])
-        self._edges.append(_Edge(link, use, table[places]))
+            self._singles[first] += table
+        else:
+            self._edges.append(_Edge(link, use, table, np.zeros(table.shape[1:])))
 
-    def _pass_messages(self, cutoff: float) -> None:
-        costs = self._costs
-        for sweep in range(_SWEEPS):
-            for edge in self._edges[:: -1 if sweep % 2 else 1]:
-                first, second = edge.link.source.group, edge.use.needs.group
-                joint = edge.table + costs[first][:, None] + costs[second]
-                # Each sweep carries all that is known in its own direction.
-                if sweep % 2:
-                    costs[first] = joint.min(1) * 0.75
-                    costs[second] = (joint - costs[first][:, None]).min(0)
-                    costs[first] = (joint - costs[second]).min(1)
-                else:
-                    costs[second] = joint.min(0) * 0.75
-                    costs[first] = (joint - costs[second]).min(1)
-                    costs[second] = (joint - costs[first][:, None]).min(0)
-                edge.table = joint - costs[first][:, None] - costs[second]
-            self.seconds = float(sum(each.min() for each in costs))
-            if self.seconds > cutoff:
+    def _tighten(self, cutoff: float) -> None:
+        """Try next the prices at which the best of the plans seen so far costs most."""
+        prices: Prices = (0, 0, 0)
+        tried, grid, ceiling = set[Prices](), None, np.array(math.inf)
+        while prices not in tried and len(tried) < _PRICINGS:
+            tried.add(prices)
+            charge = self._charge_of(self._cheapest(prices, cutoff), prices)
+            self.seconds = max(self.seconds, *(float(least.min()) for least in self._least))
+            axes = _LINK_PRICES, _LINK_PRICES, _MEMORY_PRICES * self.seconds
+            grid = grid or np.meshgrid(*axes, indexing="ij")
+            ceiling = np.minimum(ceiling, _cost(charge, grid) - grid[-1])
+            if self.seconds >= cutoff or ceiling.max() <= self.seconds * _CLOSE_ENOUGH:
                 return
+            prices = tuple(float(axis.flat[ceiling.argmax()]) for axis in grid)
+
+    def _cheapest(self, prices: Prices, cutoff: float) -> list[int]:
+        """Raise the bounds by what these prices prove. Returns a cheap option for each group."""
+        costs = [_cost(table, prices) for table in self._singles]
+        for ways in self._ways:
+            costs[ways.group] += _cost(ways.charges, prices).min(1)
+        costs[0] -= prices[-1]
+        tables = {edge: _cost(edge.charges, prices) for edge in self._edges}
+        bound = _pass_messages(costs, tables, cutoff)
+        for least, cost in zip(self._least, costs, strict=True):
+            np.maximum(least, cost + (bound - cost.min()), out=least)
+        later: list[list[tuple[int, Table]]] = [[] for _ in costs]
+        for edge, table in tables.items():
+            if edge.first < edge.second:
+                later[edge.first].append((edge.second, table))
+            else:
+                later[edge.second].append((edge.first, table.T))
+        choice = []
+        for cost, neighbours in zip(costs, later, strict=True):
+            choice.append(int(cost.argmin()))
+            for group, table in neighbours:
+                costs[group] += table[choice[-1]]
+        return choice
+
+    def _charge_of(self, choice: list[int], prices: Prices) -> Table:
+        charge = np.zeros(PARTS)
+        for table, option in zip(self._singles, choice, strict=True):
+            charge += table[:, option]
+        for ways in self._ways:
+            table = ways.charges[:, choice[ways.group]]
+            charge += table[:, _cost(table, prices).argmin()]
+        for edge in self._edges:
+            charge += edge.charges[:, choice[edge.first], choice[edge.second]]
+        return charge
 
     def prune(self, cutoff: float) -> Pruned:
         """All that may be part of a plan that takes at most `cutoff`."""
-        slack = cutoff - self.seconds
-        excess = [costs - costs.min() for costs in self._costs]
-        keep = [each <= slack for each in excess]
-        allowed = {}
-        for edge in self._edges:
-            first, second = edge.link.source.group, edge.use.needs.group
-            allowed[id(edge)] = edge.table + excess[first][:, None] + excess[second] <= slack
+        keep = [least <= cutoff for least in self._least]
+        allowed = {edge: edge.least <= cutoff for edge in self._edges}
         for edge in [*self._edges, *reversed(self._edges)] * 2:
-            first, second = edge.link.source.group, edge.use.needs.group
-            pairs = allowed[id(edge)] = allowed[id(edge)] & keep[first][:, None] & keep[second]
-            keep[first], keep[second] = pairs.any(1), pairs.any(0)
+            allowed[edge] &= keep[edge.first][:, None] & keep[edge.second]
+            keep[edge.first] &= allowed[edge].any(1)
+            keep[edge.second] &= allowed[edge].any(0)
         remaining = {}
-        for edge in self._edges:
-            first, second = edge.link.source.group, edge.use.needs.group
-            rows, columns = np.nonzero(allowed[id(edge)] & keep[first][:, None] & keep[second])
-            sources = (edge.link.source.layouts[option] for option in self._alive[first][rows])
-            targets = (edge.use.needs.layouts[option] for option in self._alive[second][columns])
+        for edge, pairs in allowed.items():
+            rows, columns = np.nonzero(pairs & keep[edge.first][:, None] & keep[edge.second])
+            sources = (edge.link.source.layouts[o] for o in self._alive[edge.first][rows].tolist())
+            targets = (
+                edge.use.needs.layouts[o] for o in self._alive[edge.second][columns].tolist()
+            )
             remaining[edge.link, edge.use] = list(dict.fromkeys(zip(sources, targets, strict=True)))
         return Pruned(
             [alive[kept].tolist() for alive, kept in zip(self._alive, keep, strict=True)], remaining
         )
+
+
+def _cost(charges: Table, prices: "Prices | tuple[Table, ...]") -> Table:
+    # No matrix product: its rounding differs between processors.
+    return charges[0] + charges[1] * prices[0] + charges[2] * prices[1] + charges[3] * prices[2]
+
+
+def _pass_messages(costs: list[Table], tables: dict[_Edge, Table], cutoff: float) -> float:
+    """Shifts cost from the tables to the groups, in place, and returns the bound."""
+    bound = earlier = float(sum(cost.min() for cost in costs))
+    for sweep in range(_SWEEPS if tables else 0):
+        for edge in reversed(tables) if sweep % 2 else tables:
+            # Each sweep carries most of what is known in its own direction.
+            behind, ahead = (edge.second, edge.first) if sweep % 2 else (edge.first, edge.second)
+            table = tables[edge].T if sweep % 2 else tables[edge]
+            joint = table + costs[behind][:, None] + costs[ahead]
+            others = bound - costs[behind].min() - costs[ahead].min()
+            least = edge.least.T if sweep % 2 else edge.least
+            np.maximum(least, joint + others, out=least)
+            costs[behind] = (joint - joint.min(0) * 0.75).min(1)
+            joint -= costs[behind][:, None]
+            costs[ahead] = joint.min(0)
+            np.subtract(joint, costs[ahead], out=table)
+            bound = float(others + costs[behind].min() + costs[ahead].min())
+        if sweep % 2:
+            if bound > cutoff or bound - earlier <= _SETTLED * abs(bound):
+                break
+            earlier = bound
+    return bound

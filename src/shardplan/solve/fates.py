@@ -30,8 +30,14 @@ class Option(NamedTuple):
 
 class Conversions(NamedTuple):
     options: list[Option]
+    readers: list[dict[Use, Linear]]
+    """Per option, whether each use reads its result."""
     direct: Mapping[Use, Linear]
     """Per use, whether it reads the value as it lies."""
+
+
+class _Saved(Linear):
+    """The demand of a reader that saves its input, whenever it reads that as it lies."""
 
 
 @dataclass
@@ -70,6 +76,8 @@ class Fates:
             v: k for k in space.kinds for i in k.nodes for v in space.graph.nodes[i].outputs
         }
         self._boundary: dict[int, Linear] = {}
+        self.copies: dict[Kind | None, list[tuple[Linear, float]]] = defaultdict(list)
+        """Per kind and tensor, whether any block offloads it, and the seconds of that copy."""
         for kind in reversed(space.kinds):
             self._add_kind(kind)
             self._add_working(kind)
@@ -127,32 +135,35 @@ class Fates:
 
     def _through(self, kind: Kind, link: Link, small: float) -> list[Linear]:
         """What a value's readers demand of it, once any change of layout is allowed for."""
-        options, direct = self._links[link]
+        options, readers, direct = self._links[link]
         reads = {use: [d for place in use.places for d in self._reads[place]] for use in link.uses}
         options = [option for option in options if option.cost.output_bytes]
         if not options:
             return [demand for demands in reads.values() for demand in demands]
-        passed, converted = [], []
+        passed, converted, certain = [], [], []
         for use, demands in reads.items():
             if any(set(demand) == {ONE} for demand in demands):
-                passed.append(direct[use] * kind.count)
-                converted.append(constant(kind.count) - passed[-1])
+                passed.append(_Saved(direct[use] * kind.count))
+                certain.append(use)
             elif demands:
-                passed.append(self._builder.integer(kind.count))
+                is_saved = any(type(demand) is _Saved for demand in demands)
+                passed.append((_Saved if is_saved else Linear)(self._builder.integer(kind.count)))
                 converted.append(self._builder.integer(kind.count))
                 self._builder.at_least(direct[use] * kind.count, passed[-1])
                 self._builder.at_least((constant(1) - direct[use]) * kind.count, converted[-1])
                 for demand in demands:
                     self._builder.at_least(passed[-1] + converted[-1], demand)
-        if not converted or 2 * link.count < kind.count:
+        if not (converted or certain) or 2 * link.count < kind.count:
             return passed
         free = max(option.cost.output_bytes for option in options) > small
         places = [place for use in link.uses for place in use.places]
         viewed = constant(kind.count) - total(option.chosen for option in options) * kind.count
         slices = len(options) < len(self._links[link].options)
-        recomputed = self._stash(
-            kind, places, options, [d - viewed if slices else d for d in converted], free, True
-        )
+        converted = [demand - viewed if slices else demand for demand in converted]
+        pairs = list(zip(self._links[link].options, readers, strict=True))
+        saved = [[Option(o.cost, by[use]) for o, by in pairs if use in by] for use in certain]
+        saved = [options] if len(certain) == len(link.uses) else saved
+        recomputed = self._stash(kind, places, options, converted, free, True, saved)
         return passed + [recomputed] * bool(recomputed)
 
     def _stash(
@@ -163,11 +174,16 @@ class Fates:
         demands: list[Linear],
         free: bool,
         may_recompute: bool,
+        saved: Sequence[list[Option]] = (),
     ) -> Linear:
-        """Give one result its counts. Returns the number of blocks that recompute it."""
+        """Give one result its counts. Returns the number of blocks that recompute it.
+
+        Readers may need different changes of layout. Each list in `saved` holds those of a reader
+        that saves its input, so that a smaller one cannot stand in for it.
+        """
         builder, ledger, count = self._builder, self._ledgers[kind], kind.count
         has_extra = any(option.cost.saved_extra for option in options)
-        if not demands and not has_extra:
+        if not (demands or saved or has_extra):
             return Linear()
         certain = any(set(demand) == {ONE} for demand in demands) or places[0][1] != THE_OP
         needed = total(
@@ -180,19 +196,19 @@ class Fates:
         # What the last two segments save would be sent for again as soon as it had left.
         offloadable = sum(other is kind for other in self._space.sequence[:-2])
         offloadable *= self._search.offload and free and not forced
-        if not may_recompute and not offloadable:
+        if not may_recompute and not offloadable and (certain or not free):
             ledger["kept"].add(needed, count)
             return Linear()
         sizes: dict[tuple[int, int], list[Option]] = defaultdict(list)
         for option in options:
             sizes[option.cost.output_bytes, option.cost.saved_extra].append(option)
         counts = _Counts(kind, places, Linear(), [Linear(), Linear()])
-        available = Linear()
+        available, is_saved = Linear(), not certain and any(type(d) is _Saved for d in demands)
         for (output, extra), alike in sizes.items():
             blocks = total(option.chosen for option in alike) * count
             again = self._recomputed(kind, alike) if may_recompute else Linear()
             counts.recomputed.add(again)
-            for part, size in enumerate((output * bool(demands), extra)):
+            for part, size in enumerate((output * bool(demands or saved), extra)):
                 if not size:
                     continue
                 kept = Linear() if forced else builder.integer(count)
@@ -201,6 +217,10 @@ class Fates:
                 ledger["kept"].add(kept, size)
                 (builder.equal if part else builder.at_least)(blocks, kept + sent + again)
                 available.add(kept + sent + again, not part)
+                needed.add(kept + sent + again, size / count * (is_saved and not part))
+                for each in saved:
+                    taken = total(o.chosen for o in each if o.cost.output_bytes == output)
+                    builder.at_least(kept + sent + again, taken * count)
         for demand in demands if any(output for output, _ in sizes) else ():
             builder.at_least(available, demand)
         self._counts.append(counts)
@@ -228,6 +248,7 @@ class Fates:
         ledger["returning"].add(ever, size)
         # The host link must keep up in the block that sends most. On a CPU it never overlaps.
         seconds = size / self._space.pricer.config.cluster.host_bandwidth
+        self.copies[kind].append((ever, seconds))
         ledger["host"].add(
             *((blocks, seconds / kind.count) if self._space.pricer.on_gloo else (ever, seconds))
         )

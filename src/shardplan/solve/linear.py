@@ -1,8 +1,7 @@
-"""Linear expressions with real coefficients, over CP-SAT's integer variables."""
+"""Linear expressions and constraints with real coefficients, over bounded whole numbers."""
 
-from collections.abc import Iterable
-
-from ortools.sat.python import cp_model
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 ONE = -1
 
@@ -38,24 +37,31 @@ def total(parts: Iterable[Linear]) -> Linear:
     return result
 
 
-class Builder:
-    """Each constraint names the unit in which its coefficients are rounded to integers."""
+class Row(NamedTuple):
+    """Says that its terms add up to zero, or to at least zero."""
 
+    terms: Linear
+    is_equation: bool
+    unit: float | None
+    """The seconds or bytes in which it is rounded to whole numbers. None if it counts things."""
+
+
+class Builder:
     def __init__(self) -> None:
-        self.model = cp_model.CpModel()
-        self._variables: list[cp_model.IntVar] = []
-        self._limits: list[int] = []
+        self.limits: list[int] = []
+        """Each variable lies between 0 and its limit."""
+        self.rows: list[Row] = []
+        self.maxima: dict[int, tuple[list[Linear], float]] = {}
+        """The variables that stand for the largest of some parts, with those and their unit."""
 
     def copy(self) -> "Builder":
         other = Builder()
-        other.model = self.model.clone()
-        other._variables, other._limits = list(self._variables), list(self._limits)
+        other.limits, other.rows, other.maxima = [*self.limits], [*self.rows], {**self.maxima}
         return other
 
     def integer(self, most: int) -> Linear:
-        self._variables.append(self.model.new_int_var(0, most, ""))
-        self._limits.append(most)
-        return Linear({len(self._variables) - 1: 1})
+        self.limits.append(most)
+        return Linear({len(self.limits) - 1: 1})
 
     def one_of(self, count: int, chosen: Linear) -> list[Linear]:
         """Booleans that add up to `chosen`."""
@@ -65,39 +71,42 @@ class Builder:
         self.equal(total(options), chosen)
         return options
 
-    def equal(self, left: Linear, right: Linear) -> None:
-        self.model.add(self._rounded(left - right, 1) == 0)
+    def any_of(self, booleans: list[Linear]) -> Linear:
+        if len(booleans) == 1:
+            return booleans[0]
+        result = self.integer(1)
+        for each in booleans:
+            self.at_least(result, each)
+        self.at_least(total(booleans), result)
+        return result
 
-    def at_least(self, left: Linear, right: Linear, unit: float = 1) -> None:
-        self.model.add(self._rounded(left - right, unit) >= 0)
+    def equal(self, left: Linear, right: Linear) -> None:
+        self.rows.append(Row(left - right, True, None))
+
+    def at_least(self, left: Linear, right: Linear, unit: float | None = None) -> None:
+        self.rows.append(Row(left - right, False, unit))
 
     def maximum(self, parts: list[Linear], unit: float) -> Linear:
         """Something no less than any part, which equals the largest wherever less is better."""
-        if all(set(part) <= {ONE} for part in parts):
+        if all(part.keys() <= {ONE} for part in parts):
             return constant(max((part.get(ONE, 0) for part in parts), default=0))
         most = max(self._most(part) for part in parts)
+        self.maxima[len(self.limits)] = parts, unit
         bound = self.integer(min(int(most / unit) + sum(map(len, parts)) * 64, 2**40)) * unit
         for part in parts:
             self.at_least(bound, part, unit)
         return bound
 
-    def minimise(self, objective: Linear, unit: float) -> None:
-        self.model.minimize(self._rounded(objective, unit))
+    def evaluator(self, solution: Sequence[float]) -> Callable[[Linear], float]:
+        """Values in a solution, with each maximum brought down to its largest part."""
+        values = [*solution[: len(self.limits)], 1]
 
-    def hint(self, solver: cp_model.CpSolver) -> None:
-        for variable in self._variables:
-            self.model.add_hint(variable, solver.value(variable))
+        def value(expression: Linear) -> float:
+            return sum(coefficient * values[v] for v, coefficient in expression.items())
 
-    def value(self, solver: cp_model.CpSolver, expression: Linear) -> float:
-        return sum(
-            c * (1 if v == ONE else solver.value(self._variables[v])) for v, c in expression.items()
-        )
+        for variable, (parts, unit) in self.maxima.items():
+            values[variable] = max(0, *map(value, parts)) / unit
+        return value
 
     def _most(self, expression: Linear) -> float:
-        return sum(c * (1 if v == ONE else self._limits[v]) for v, c in expression.items() if c > 0)
-
-    def _rounded(self, expression: Linear, unit: float) -> cp_model.LinearExpr:
-        terms = [(v, round(c / unit)) for v, c in expression.items() if v != ONE]
-        variables = [self._variables[v] for v, coefficient in terms if coefficient]
-        summed = cp_model.LinearExpr.weighted_sum(variables, [c for _, c in terms if c])
-        return summed + round(expression.get(ONE, 0) / unit)
+        return sum(c * (1 if v == ONE else self.limits[v]) for v, c in expression.items() if c > 0)

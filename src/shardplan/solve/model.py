@@ -16,39 +16,40 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-
-from ortools.sat.python import cp_model
+from typing import NamedTuple
 
 from shardplan.cost.pricer import Cost, Work
 from shardplan.cost.weights import OPTIMIZERS
 from shardplan.program.decisions import Decisions, Storage
 from shardplan.solve.bounds import Pruned
 from shardplan.solve.fates import Conversions, Fates, Ledger, Option
-from shardplan.solve.linear import Builder, Linear, constant, total
+from shardplan.solve.linear import ONE, Builder, Linear, constant, total
 from shardplan.solve.policies import tidy
 from shardplan.solve.portions import Portion
+from shardplan.solve.solvers import Problem
 from shardplan.solve.space import Kind, Link, Space, Use, Varying, Weight
 from shardplan.solve.traffic import Traffic, traffic
 from shardplan.spmd.layout import Layout
 
 LINKS = (0, 1)
 _RESOLUTION = 2**24
-_GAP = 0.001
-_EFFORT_PER_VARIABLE = 2e-5
-_POLISHING_EFFORT = 0.1
+_TIE_BREAK = 0.001
 _OFFLOAD_TOLL = 0.005
 """The share of a hidden copy's time that is charged, so that nothing is offloaded needlessly."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    decisions: Decisions | None
+    decisions: Decisions
     seconds: float
     """By the model's own reckoning, as is `peak`."""
     peak: float
-    bound: float
-    """No plan within the pruned space and the limit is faster; infinite if there is none."""
-    effort: float
+
+
+class Stages(NamedTuple):
+    portions: Sequence[Portion]
+    bounded: Sequence[Portion]
+    """Those that the memory limit holds for."""
 
 
 class Model:
@@ -61,6 +62,7 @@ class Model:
         self._options = self._choose_layouts()
         self._storages: dict[Weight, list[tuple[Storage, Linear]]] = {}
         self._buckets: dict[object, Linear] = {}
+        self._least_s: dict[tuple[Kind, str], float] = defaultdict(float)
         ops = {index: self._compute(kind, index) for kind in space.kinds for index in kind.nodes}
         links = {link: self._convert(kind, link) for kind in space.kinds for link in kind.links}
         for kind in space.kinds:
@@ -75,6 +77,8 @@ class Model:
         self._seconds = self._time()
         self._sized: dict[object, Linear] = {}
         self._moments: dict[Portion, list[Linear]] = {}
+        everything = [Portion(tuple(range(len(space.sequence))))]
+        self._whole = Stages(everything, everything)
 
     def _choose_layouts(self) -> list[dict[int, Linear]]:
         return [
@@ -100,25 +104,31 @@ class Model:
         for option, chosen in self._options[space.group_of[index]].items():
             options.append(Option(space.pricer.op(space.strategies[index][option]), chosen))
             self._spend(kind, *options[-1])
+        for direction in ("forward", "backward"):
+            works: list[Work] = [getattr(option.cost, direction) for option in options]
+            self._least_s[kind, direction] += min(work.seconds for work in works)
         return options
 
     def _convert(self, kind: Kind, link: Link) -> Conversions:
-        wanted: dict[tuple[Layout, Layout], list[Linear]] = defaultdict(list)
+        wanted: dict[tuple[Layout, Layout], dict[Use, Linear]] = defaultdict(dict)
         direct = {}
         for use in link.uses:
             pairs = self._pairs(link, use)
             direct[use] = total(chosen for (a, b), chosen in pairs.items() if a == b)
             for pair, chosen in pairs.items():
-                wanted[pair] += [chosen] * (pair[0] != pair[1])
+                if pair[0] != pair[1]:
+                    wanted[pair][use] = chosen
         options = []
         for pair, readers in wanted.items():
-            if readers:
-                chosen = readers[0] if len(readers) == 1 else self._builder.integer(1)
-                for reader in readers if len(readers) > 1 else ():
-                    self._builder.at_least(chosen, reader)
-                options.append(Option(self._space.conversion(link, *pair), chosen))
+            chosen = self._builder.any_of(list(readers.values()))
+            options.append(Option(self._space.conversion(link, *pair), chosen))
+            if 2 * link.count < kind.count:
+                # Averaged over the repeats, it could seem to hide behind their traffic.
+                times = link.count * self._space.micro_batches
+                self._step["serial"].add(chosen, times * options[-1].cost.seconds)
+            else:
                 self._spend(kind, *options[-1], share=link.count / kind.count)
-        return Conversions(options, direct)
+        return Conversions(options, list(wanted.values()), direct)
 
     def _pairs(self, link: Link, use: Use) -> dict[tuple[Layout, Layout], Linear]:
         source, needs = link.source, use.needs
@@ -153,6 +163,12 @@ class Model:
                 load = traffic(space, weight, storage, cost)
                 step["serial"].add(chosen, count * load.serial_s)
                 new_bucket = self._join_bucket(kind, storage, load, chosen)
+                is_large = any(each and each.start_up_s for each in load.passages)
+                new_large_bucket = (
+                    self._join_bucket(kind, storage, load, chosen, "large")
+                    if is_large
+                    else Linear()
+                )
                 for name, transfer, applies in (
                     ("gather first", load.gather, True),
                     ("gather", load.gather, storage.residency == "per_use"),
@@ -164,6 +180,7 @@ class Model:
                     if transfer and applies:
                         ledger[name, transfer.link].add(chosen, share * transfer.seconds)
                         ledger[name, transfer.link].add(new_bucket, transfer.latency_s)
+                        ledger[name, transfer.link].add(new_large_bucket, transfer.start_up_s)
                 held = storage.residency != "per_use" and micro_batches > 1
                 unreduced = storage.residency == "accumulated" and micro_batches > 1
                 staging = cost.unreduced * (gloo + (not unreduced)) + cost.gradient * (not gloo)
@@ -183,10 +200,12 @@ class Model:
                 ledger["largest", weight].add(chosen, cost.gradient)
                 ledger["raw gradient", weight].add(chosen, cost.raw_gradient)
 
-    def _join_bucket(self, kind: Kind, storage: Storage, load: Traffic, chosen: Linear) -> Linear:
+    def _join_bucket(
+        self, kind: Kind, storage: Storage, load: Traffic, chosen: Linear, role: str = "any"
+    ) -> Linear:
         """Returns whether the bucket is in use to its first member, and nothing to the others."""
-        axes = [passage and passage.axes for passage in (load.gather, load.scatter, load.sum)]
-        key = kind, storage.residency, load.regathered, *axes
+        axes = [passage and passage.axes for passage in load.passages]
+        key = kind, role, storage.residency, load.regathered, *axes
         is_new = key not in self._buckets
         if is_new:
             self._buckets[key] = self._builder.integer(1)
@@ -218,8 +237,8 @@ class Model:
         seconds = Linear(self._step["serial"])
         turns = {" first": 1, "": count - 1}
         neighbours = Counter(zip([None, *kinds], kinds, [*kinds[1:], None], strict=False))
+        spare = [Linear() for _ in LINKS]
         for (before, kind, after), repeats in neighbours.items():
-            host = ledgers[before]["host"]
             for turn, times in turns.items():
                 last = turn.replace("first", "last")
                 gathers = [ledgers[after]["gather" + turn, link] for link in LINKS]
@@ -228,8 +247,11 @@ class Model:
                     for n in LINKS
                 ]
                 if times:
-                    seconds.add(self._stage(kind, "forward", gathers, host), times * repeats)
-                    seconds.add(self._stage(kind, "backward", behind, host), times * repeats)
+                    seconds.add(self._stage(kind, "forward", gathers, before), times * repeats)
+                    backward = self._stage(kind, "backward", behind, before)
+                    seconds.add(backward, times * repeats)
+                    for n in LINKS if turn and after else ():
+                        spare[n].add(backward - ledgers[kind]["backward", n] - behind[n], repeats)
         for link in LINKS:
             for turn, times in turns.items():
                 seconds.add(ledgers[kinds[0]]["gather" + turn, link], times)
@@ -237,32 +259,37 @@ class Model:
                     ledgers[kinds[0]]["scatter" + turn.replace("first", "last"), link], times
                 )
             seconds.add(ledgers[kinds[-1]]["regather", link], count)
-            seconds.add(self._unhidden_sums(link))
+            seconds.add(self._unhidden_sums(link, spare[link]))
         offloaded = total(ledgers[kind]["offloaded"] for kind in space.kinds)
         bandwidth = space.pricer.config.cluster.host_bandwidth
         return seconds.add(offloaded, _OFFLOAD_TOLL * count / bandwidth).add(
             self._parked, 2 / bandwidth
         )
 
-    def _stage(self, kind: Kind, direction: str, beside: list[Linear], host: Linear) -> Linear:
-        ledger = self._ledgers[kind]
+    def _stage(
+        self, kind: Kind, direction: str, beside: list[Linear], before: Kind | None
+    ) -> Linear:
+        ledger, host = self._ledgers[kind], self._ledgers[before]["host"]
         if self._space.pricer.on_gloo:
             return total([ledger[direction], *beside, host])
         others = [ledger[direction, link] + beside[link] for link in LINKS if beside[link]]
         others += [host] if host else []
+        # Implied by the above in whole numbers. It stops a fraction of a long copy from hiding.
+        least = self._least_s[kind, direction]
+        if long := [ever * (s - least) for ever, s in self._fates.copies[before] if s > least]:
+            others.append(total([constant(least), *long]))
         if not others:
             return ledger[direction]
         if ("busy", direction) not in ledger:
             ledger["busy", direction] = self._builder.maximum([ledger[direction]], self._second)
         return self._builder.maximum([ledger["busy", direction], *others], self._second)
 
-    def _unhidden_sums(self, link: int) -> Linear:
+    def _unhidden_sums(self, link: int, spare: Linear) -> Linear:
         """All-reduces use whatever time their link has spare during the last backward."""
         kinds, ledgers = self._space.sequence, self._ledgers
         sums = total(ledgers[kind]["sum", link] for kind in kinds)
         if self._space.pricer.on_gloo or not sums:
             return sums
-        spare = total(ledgers[k]["backward"] - ledgers[k]["backward", link] for k in kinds[:-1])
         return self._builder.maximum([ledgers[kinds[0]]["sum", link], sums - spare], self._second)
 
     def _peak(self, portion: Portion) -> list[Linear]:
@@ -316,65 +343,38 @@ class Model:
             moments.append(state + self._builder.maximum(shards, self._byte) * alone)
         return moments
 
-    def solve(
-        self,
-        limit: float | None,
-        effort: float,
-        cutoff: float | None = None,
-        *,
-        portions: Sequence[Portion] = (),
-        bounded: Sequence[int] = (0,),
-    ) -> Outcome:
-        """The fastest plan within `limit` bytes or, with no limit, the smallest.
-
-        In a pipeline, the limit holds for the `bounded` ones of its stages' `portions`.
-        """
-        portions = portions or [Portion(tuple(range(len(self._space.sequence))))]
-        for portion in (portions[number] for number in bounded):
-            if portion not in self._moments:
-                self._moments[portion] = self._peak(portion)
-        moments = [moment for number in bounded for moment in self._moments[portions[number]]]
-        builder = self._builder.copy()
-        unit = self._second
+    def problem(self, limit: float | None, stages: Stages | None = None) -> Problem:
+        """That of the fastest plan within `limit` bytes or, with no limit, of the smallest."""
+        moments, builder = self._moments_of(stages or self._whole), self._builder.copy()
+        choices = [v for each in self._options for x in each.values() for v in x if v != ONE]
         if limit is None:
             peak = builder.maximum(moments, self._byte)
-            objective = peak + self._seconds * (self._byte * _RESOLUTION * _GAP / self._typical_s)
-            builder.minimise(objective, self._byte / 2**12)
-        else:
-            for moment in moments:
-                builder.at_least(constant(min(limit, self._byte * 2**40)), moment, self._byte)
-            if cutoff is not None:
-                builder.at_least(constant(cutoff), self._seconds, unit)
-            builder.minimise(self._seconds, unit)
-        solver = _solver(effort)
-        status = solver.solve(builder.model)
-        spent = solver.deterministic_time + _EFFORT_PER_VARIABLE * len(
-            builder.model.proto.variables
-        )
-        if status == cp_model.MODEL_INVALID:
-            raise RuntimeError(f"CP-SAT refused the model: {solver.solution_info()}")
-        if status == cp_model.INFEASIBLE:
-            return Outcome(None, 0, 0, float("inf") if cutoff is None else cutoff, spent)
-        bound = solver.best_objective_bound * unit if limit is not None else 0
-        if status == cp_model.UNKNOWN:
-            return Outcome(None, 0, 0, bound, spent)
+            speed = self._seconds * (self._byte * _RESOLUTION * _TIE_BREAK / self._typical_s)
+            return Problem(builder, peak + speed, self._byte / 2**12, choices)
+        for moment in moments:
+            builder.at_least(constant(min(limit, self._byte * 2**40)), moment, self._byte)
+        return Problem(builder, self._seconds, self._second, choices)
 
-        if limit is not None:
-            solver = self._polished(builder, solver)
-
-        def value(expression: Linear) -> float:
-            return builder.value(solver, expression)
-
+    def outcome(self, solution: Sequence[float], stages: Stages | None = None) -> Outcome:
+        stages = stages or self._whole
+        value = self._builder.evaluator(solution)
         choice = [
             max(options, key=lambda option: value(options[option])) for options in self._options
         ]
         storages = {
             w: max(ways, key=lambda way: value(way[1]))[0] for w, ways in self._storages.items()
         }
-        decisions = self._space.decisions(choice, storages, self._fates.read(value, portions))
-        parked = self._parked_names(storages, value(self._parked), whole=len(portions) > 1)
-        decisions = replace(tidy(decisions, self._space.pricer), offloaded_state=parked)
-        return Outcome(decisions, value(self._seconds), max(map(value, moments)), bound, spent)
+        fates = self._fates.read(value, stages.portions)
+        decisions = tidy(self._space.decisions(choice, storages, fates), self._space.pricer)
+        parked = self._parked_names(storages, value(self._parked), whole=len(stages.portions) > 1)
+        peak = max(map(value, self._moments_of(stages)))
+        return Outcome(replace(decisions, offloaded_state=parked), value(self._seconds), peak)
+
+    def _moments_of(self, stages: Stages) -> list[Linear]:
+        for portion in stages.bounded:
+            if portion not in self._moments:
+                self._moments[portion] = self._peak(portion)
+        return [moment for portion in stages.bounded for moment in self._moments[portion]]
 
     def _parked_names(
         self, storages: dict[Weight, Storage], size: float, whole: bool
@@ -389,33 +389,3 @@ class Model:
                 names += weight.names[:count]
                 size -= each.optimizer_state * len(weight.names[:count])
         return frozenset(names)
-
-    def _polished(self, builder: Builder, solved: cp_model.CpSolver) -> cp_model.CpSolver:
-        """Choices that cost less than the gap are left at random. Settle them, with the repeated
-        blocks' choices fixed."""
-        space = self._space
-        for index in (index for kind in space.kinds if kind.count > 1 for index in kind.nodes):
-            for chosen in self._options[space.group_of[index]].values():
-                builder.equal(chosen, constant(builder.value(solved, chosen)))
-        builder.hint(solved)
-        solver = _solver(_POLISHING_EFFORT, gap=0)
-        return (
-            solver
-            if solver.solve(builder.model) in (cp_model.OPTIMAL, cp_model.FEASIBLE)
-            else solved
-        )
-
-
-def _solver(effort: float, gap: float = _GAP) -> cp_model.CpSolver:
-    """One worker and a deterministic limit, so that the same inputs give the same plan."""
-    solver = cp_model.CpSolver()
-    parameters = solver.parameters
-    parameters.num_workers = 1
-    parameters.max_deterministic_time = effort
-    parameters.relative_gap_limit = gap
-    parameters.linearization_level = 2
-    parameters.cp_model_probing_level = 0
-    parameters.symmetry_level = 0
-    parameters.add_lp_constraints_lazily = False
-    parameters.catch_sigint_signal = False
-    return solver

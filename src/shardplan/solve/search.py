@@ -1,18 +1,21 @@
 """The outer search over meshes and micro-batch counts, with one CP-SAT solve for each."""
 
 import heapq
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from shardplan.config import Config
-from shardplan.graph.sizes import BATCH, evaluate, product
+from shardplan.graph.sizes import BATCH
 from shardplan.program.decisions import Decisions
 from shardplan.program.draw import Requirements
 from shardplan.solve.bounds import Bounds
-from shardplan.solve.model import Model
+from shardplan.solve.floor import least_memory
+from shardplan.solve.model import Model, Outcome
 from shardplan.solve.pins import ImpossiblePinError, Pins, required_strategies
 from shardplan.solve.setting import Priced, Setting, divisors
+from shardplan.solve.solvers import Answer, Problem, relax, round_off, solve_exactly
 from shardplan.solve.space import Space
 from shardplan.spmd.layout import Mesh
 
@@ -23,11 +26,14 @@ TOLERANCE = 0.005
 """A candidate is skipped unless it could beat the best plan by this much."""
 _EFFORT = 12.0
 """CP-SAT's deterministic seconds for a whole search, at `search.effort = 1`."""
-_EFFORT_PER_SOLVE = 1.5
-_SLACKS = (1.08, 1.5, 3, math.inf)
+_EFFORT_PER_PROOF = 1.0
+_SLACKS = (1.5, math.inf)
+_MOST_VARIABLES = 5000
+"""CP-SAT proves nothing about a larger problem within its effort."""
+_CLEAR_LEAD = 1.03
 _MARGIN = 0.002
 _SLOWEST_SHRUNK = 4
-_CORRECTIONS = 4
+_CORRECTIONS = 3
 
 
 def meshes(config: Config) -> list[Mesh]:
@@ -60,7 +66,7 @@ class Search:
     def __init__(self, setting: Setting, pins: Pins, progress: Progress) -> None:
         self._setting, self._pins, self._progress = setting, pins, progress
         self._limit = setting.config.cluster.memory_limit
-        self._effort = _EFFORT * setting.config.search.effort
+        self._effort, self._spent = setting.config.search.effort, 0.0
         self.best: Priced | None = None
         self.bound = math.inf
         """No plan that was not ruled out is faster than this."""
@@ -71,8 +77,18 @@ class Search:
             self.best = priced
 
     @property
+    def _to_beat(self) -> float:
+        return self.best.seconds if self.best and self.best.fits else math.inf
+
+    @property
     def _cutoff(self) -> float:
-        return self.best.seconds * (1 - TOLERANCE) if self.best and self.best.fits else math.inf
+        return self._to_beat * (1 - TOLERANCE)
+
+    @property
+    def _effort_left(self) -> float:
+        """A low limit applies only once there is a plan to show for it."""
+        scale = self._effort if math.isfinite(self._to_beat) else max(self._effort, 1)
+        return _EFFORT * scale - self._spent
 
     def over_meshes(self, shapes: Sequence[Mesh]) -> None:
         ladders, refusals = [], []
@@ -108,82 +124,126 @@ class Search:
         return Space(factored, pricer, count, self._required(mesh, count))
 
     def _run(self, ladders: Sequence[Ladder]) -> None:
-        if self._state_fits():
-            self._best_first(ladders)
+        self._best_first(ladders)
         if not (self.best and self.best.fits):
             self._progress("Looking for the plan that needs least memory")
             for ladder in ladders:
                 self._shrink(ladder)
 
-    def _state_fits(self) -> bool:
-        graph, cluster = self._setting.graph, self._setting.config.cluster
-        kinds = [graph.types[value] for value in graph.parameters.values()]
-        sizes = (evaluate(product(kind.shape), {}) * kind.item_size for kind in kinds)
-        return sum(sizes) / cluster.devices <= self._limit
-
     def _best_first(self, ladders: Sequence[Ladder]) -> None:
-        """Before memory is counted, more micro-batches never take less time. So a rung's bound
-        holds for those above it, and the most promising rung of all is always solved next."""
-        waiting: list[tuple[float, int, int, Bounds | None]]
-        waiting = [(0, number, 0, None) for number in range(len(ladders))]
-        while waiting and waiting[0][0] < self._cutoff and self._effort > 0:
-            least, number, rung, bounds = heapq.heappop(waiting)
-            if bounds is None:
-                space = ladders[number][rung]()
-                mesh, count = list(space.pricer.mesh), space.micro_batches
-                self._progress(f"Searching: mesh {mesh}, {count} micro-batches")
-                bounds = Bounds(space, self._cutoff)
-                self._effort -= bounds.effort
-                heapq.heappush(waiting, (max(least, bounds.seconds), number, rung, bounds))
-                continue
-            self.bound = min(self.bound, self._solve(bounds))
-            if rung + 1 < len(ladders[number]):
-                heapq.heappush(waiting, (least, number, rung + 1, None))
+        """Always work on the candidate whose bound is least, until none can win."""
+        waiting: list[tuple[float, int, Iterator[float]]] = []
+        order = itertools.count()
+
+        def climb(ladder: Ladder) -> Iterator[float]:
+            space = ladder[0]()
+            mesh, count = list(space.pricer.mesh), space.micro_batches
+            self._progress(f"Searching: mesh {mesh}, {count} micro-batches")
+            if least_memory(space) > self._limit:
+                yield from climb(ladder[1:]) if ladder[1:] else [math.inf]
+                return
+            bounds = Bounds(space, self._to_beat, self._limit)
+            self._spent += bounds.effort
+            if ladder[1:]:
+                heapq.heappush(waiting, (bounds.seconds, next(order), climb(ladder[1:])))
+            yield bounds.seconds
+            yield from self._examine(bounds)
+
+        waiting += [(0, next(order), climb(ladder)) for ladder in ladders]
+        while waiting and waiting[0][0] < self._cutoff and self._effort_left > 0:
+            least, _, candidate = heapq.heappop(waiting)
+            if (bound := next(candidate, None)) is None:
+                self.bound = min(self.bound, least)
+            else:
+                heapq.heappush(waiting, (max(least, bound), next(order), candidate))
         if waiting:
             self.exhausted |= waiting[0][0] < self._cutoff
             self.bound = min(self.bound, waiting[0][0])
 
-    def _solve(self, bounds: Bounds) -> float:
-        """Offer a space's best plan, and return a bound on all of its plans."""
-        proven = bounds.seconds
-        # Looking near the bound first gives a small model, and often the answer.
+    def _examine(self, bounds: Bounds) -> Iterator[float]:
+        """Offers a space's best plans, and yields better bounds, each at more cost."""
+        # Looking near the bound first gives a smaller model, and usually the answer.
         for slack in _SLACKS:
-            reach = min(bounds.seconds * slack, self._cutoff)
-            proven = max(proven, min(reach, self._solve_within(bounds, reach)))
-            if reach >= self._cutoff or self._effort <= 0:
-                break
-        return proven
+            reach = min(bounds.seconds * slack, self._to_beat)
+            if model := self._model(bounds, reach):
+                for bound in self._solve(model, reach):
+                    yield min(bound, reach)
+            else:
+                yield reach
+            if reach >= self._to_beat:
+                return
 
-    def _solve_within(self, bounds: Bounds, reach: float) -> float:
+    def _model(self, bounds: Bounds, reach: float) -> Model | None:
         pruned = bounds.prune(reach)
         if not all(pruned.options):
-            return math.inf
-        model = Model(bounds.space, pruned, bounds.seconds, self._setting.host_limit)
-        limit, bound = float(self._limit), math.inf
-        too_much = math.inf
+            return None
+        return Model(bounds.space, pruned, bounds.seconds, self._setting.host_limit)
+
+    def _solve(self, model: Model, reach: float) -> Iterator[float]:
+        problem = model.problem(self._limit)
+        relaxed = self._charged(relax(problem))
+        # A plan that is likely to win is made at once, since it narrows all that follows.
+        if relaxed.bound * _CLEAR_LEAD > min(reach, self._cutoff):
+            yield relaxed.bound
+        rounded = self._rounded(model, problem, relaxed)
+        if rounded:
+            self._fit(model, rounded, relaxed)
+        yield relaxed.bound
+        cutoff = min(reach, self._cutoff, rounded.seconds * (1 - TOLERANCE) if rounded else reach)
+        if relaxed.bound < cutoff:
+            narrowed = problem.without(relaxed.ruled_out(cutoff))
+            if len(narrowed.numbers) > _MOST_VARIABLES * max(self._effort, 1):
+                return
+            effort = min(self._effort_left, _EFFORT_PER_PROOF * max(self._effort, 1))
+            exact = self._charged(solve_exactly(narrowed, effort, cutoff))
+            if exact.values:
+                self._fit(model, model.outcome(exact.values), relaxed, exact)
+            yield min(exact.bound, cutoff)
+
+    def _rounded(self, model: Model, problem: Problem, relaxed: Answer) -> Outcome | None:
+        """The best plan that keeps to the layouts of a solution with fractions."""
+        exact = self._charged(round_off(problem, relaxed))
+        return model.outcome(exact.values) if exact.values else None
+
+    def _fit(
+        self, model: Model, outcome: Outcome, relaxed: Answer, exact: Answer | None = None
+    ) -> None:
+        """Offers a plan. Then moves the model's limit by what it misjudged, until the simulator's
+        peak just fits."""
+        limit, too_much, margin = float(self._limit), math.inf, _MARGIN * self._limit
         for _ in range(_CORRECTIONS):
-            effort = _EFFORT_PER_SOLVE * self._setting.config.search.effort
-            cutoff = self._cutoff if math.isfinite(self._cutoff) else None
-            outcome = model.solve(limit, effort, cutoff)
-            self._effort -= outcome.effort
-            bound = min(bound, outcome.bound)
-            if outcome.decisions is None:
-                break
             priced = self._setting.price(outcome.decisions)
             self.offer(priced)
-            # Move the model's limit by what it misjudged, until the simulator's peak just fits.
             spare = self._limit - priced.peak
             if not priced.fits:
-                too_much = outcome.peak
-                limit = outcome.peak + min(spare, 0) - _MARGIN * self._limit
-            elif priced.peak < outcome.peak and outcome.seconds * (1 - TOLERANCE) > bounds.seconds:
-                raised = min(outcome.peak + spare, too_much) - _MARGIN * self._limit
-                if raised < limit + 5 * _MARGIN * self._limit:
-                    break
-                limit = raised
+                if priced.seconds >= self._to_beat:
+                    return
+                too_much, limit = outcome.peak, outcome.peak + min(spare, 0) - margin
             else:
-                break
-        return bound
+                raised = min(outcome.peak + spare, too_much) - margin
+                if raised < limit + 5 * margin:
+                    return
+                limit = raised
+            problem = model.problem(limit)
+            if exact and exact.values:
+                guide = exact
+            else:
+                problem = problem.without(relaxed.ruled_out(outcome.seconds * _CLEAR_LEAD))
+                guide = self._charged(relax(problem))
+                if guide.bound >= (
+                    min(outcome.seconds * (1 - TOLERANCE / 2), self._cutoff)
+                    if priced.fits
+                    else self._to_beat
+                ):
+                    return
+            if (corrected := self._rounded(model, problem, guide)) is None:
+                return
+            outcome = corrected
+        self.offer(self._setting.price(outcome.decisions))
+
+    def _charged(self, answer: Answer) -> Answer:
+        self._spent += answer.effort
+        return answer
 
     def _shrink(self, ladder: Ladder) -> None:
         """Offer the smallest plans of the last rungs in which the outer axis still has rows."""
@@ -196,8 +256,7 @@ class Search:
         with_rows = [s for s in spaces if s.pricer.sizes[BATCH] >= s.pricer.mesh[0]]
         for space in dict.fromkeys([*with_rows[-1:], spaces[-1]]):
             bounds = Bounds(space, math.inf)
-            pruned = bounds.prune(bounds.seconds * _SLOWEST_SHRUNK)
-            model = Model(space, pruned, bounds.seconds, self._setting.host_limit)
-            outcome = model.solve(None, _EFFORT_PER_SOLVE / 3) if all(pruned.options) else None
-            if outcome and outcome.decisions:
-                self.offer(self._setting.price(outcome.decisions))
+            if model := self._model(bounds, bounds.seconds * _SLOWEST_SHRUNK):
+                problem = model.problem(None)
+                if outcome := self._rounded(model, problem, relax(problem)):
+                    self.offer(self._setting.price(outcome.decisions))

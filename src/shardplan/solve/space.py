@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from shardplan.cost.pricer import Cost, Pricer
 from shardplan.cost.weights import WeightCost, weight_cost
-from shardplan.graph.sizes import BATCH, product
+from shardplan.graph.sizes import BATCH, Symbolic, product
 from shardplan.plan.model import Residency
 from shardplan.program.decisions import (
     Decisions,
@@ -166,7 +166,7 @@ class Space:
         node, signature = self.graph.nodes[index], self.factored.signatures[index]
         slot = None if allowed or self._fixed else self._followed_slot(index, kind)
         if slot is not None:
-            source = self._varying[node.inputs[slot]]
+            source = self._varying[self._folded(node.inputs[slot])]
             group = source.group
             known = {layout: signature.following(slot, layout) for layout in set(source.layouts)}
             strategies = [known[layout] for layout in source.layouts]
@@ -185,20 +185,39 @@ class Space:
             return [self._fixed.strategies[index]]
         signature = self.factored.signatures[index]
         sizes = [self.pricer.number(size) for size in signature.sizes]
-        strategies = signature.candidates(self.pricer.mesh, sizes)
+        candidates = signature.candidates(self.pricer.mesh, sizes)
+        strategies = [each for each in candidates if not self._could_split_rows(each)]
         if self.graph.nodes[index].outputs[0] in self.factored.weighted or signature.rule.heavy:
-            return list(strategies)
+            return strategies
         # Masks and position tables are small or cheap: split their rows, and let readers slice.
         rows = signature.batch_factor, signature.query_factor
         return [
             s for s in strategies if not any(a for f, a in enumerate(s.splits) if f not in rows)
         ]
 
+    def _could_split_rows(self, strategy: Strategy) -> bool:
+        """Whether an axis splits the sequence while there are rows to share out, which is as good
+        for ops that work token by token, and better for the others."""
+        signature, mesh = strategy.signature, self.pricer.mesh
+        if (batch := signature.batch_factor) is None:
+            return False
+        rows = self.pricer.sizes[BATCH] / group_size(mesh, strategy.splits[batch])
+        return any(
+            rows % mesh[axis] == 0
+            for factor, axes in enumerate(strategy.splits)
+            if factor != batch and isinstance(signature.sizes[factor], Symbolic)
+            for axis in axes
+        )
+
     def _followed_slot(self, index: int, kind: Kind) -> int | None:
         """The input that a node follows, if it has no choice worth making."""
         node, signature = self.graph.nodes[index], self.factored.signatures[index]
         slot = self.factored.main_input(index)
-        if slot is None or signature.rule.heavy or node.inputs[slot] not in self._varying:
+        if slot is None or signature.rule.heavy:
+            return None
+        if kind.count == 1 and self._is_side_result(node.inputs[slot]):
+            return slot
+        if node.inputs[slot] not in self._varying:
             return None
         value, factors = node.inputs[slot], signature.inputs[slot]
         producer = self.graph.producers.get(value)
@@ -230,6 +249,17 @@ class Space:
             ):
                 return None
         return slot
+
+    def _is_side_result(self, value: int) -> bool:
+        """Whether this is a small value that one of many repeats leaves for later, as routers do
+        for a balancing loss. A choice for each would swamp the solver and gain nothing."""
+        producer = self.graph.producers.get(value)
+        if producer not in self.original or not any(
+            k.count > 1 and self.original[producer] in k.nodes for k in self.kinds
+        ):
+            return False
+        made_from = map(self._elements, self.graph.nodes[producer].inputs)
+        return 4 * self._elements(value) <= max(made_from, default=0)
 
     def _elements(self, value: int) -> int:
         return self.pricer.number(product(self.graph.types[value].shape))

@@ -7,10 +7,11 @@ from shardplan.program.decisions import Decisions
 from shardplan.program.lower import lower
 from shardplan.solve.bounds import Bounds
 from shardplan.solve.cuts import balanced
-from shardplan.solve.model import Model
+from shardplan.solve.model import Model, Stages
 from shardplan.solve.pins import Pins, required_strategies
 from shardplan.solve.portions import portions_of
 from shardplan.solve.setting import Priced, Setting
+from shardplan.solve.solvers import relax, round_off
 from shardplan.solve.space import Space
 from shardplan.solve.staged_recipes import Staging, uncut
 
@@ -18,7 +19,6 @@ _GROUPS = 4
 """Neighbouring stages share a solve, so that there are at most this many."""
 _CORRECTIONS = 3
 _MARGIN = 0.003
-_EFFORT = 0.75
 _SLACKS = (1.15, 2)
 
 
@@ -67,14 +67,13 @@ def _solve_group(
 ) -> Priced | None:
     """Stages from this group on take its solution."""
     portions, allowed = portions_of(lower(cut)), setting.config.cluster.memory_limit
+    stages = Stages(portions, [portions[rank] for rank in sorted({group[0], group[-1]})])
     limit, found = float(allowed), None
     for _ in range(_CORRECTIONS):
-        effort = _EFFORT * setting.config.search.effort
-        outcome = model.solve(
-            limit, effort, portions=portions, bounded=sorted({group[0], group[-1]})
-        )
-        if outcome.decisions is None:
+        problem = model.problem(limit, stages)
+        if (solution := round_off(problem, relax(problem)).values) is None:
             break
+        outcome = model.outcome(solution, stages)
         decisions = replace(outcome.decisions, pipeline_stages=cut.pipeline_stages, cuts=cut.cuts)
         found = setting.price(
             _spliced(earlier.decisions, decisions, group[0]) if earlier else decisions

@@ -6,6 +6,9 @@ from shardplan.cost.weights import WeightCost
 from shardplan.program.decisions import Storage, route
 from shardplan.solve.space import Space, Weight
 
+_START_UP = 0.3
+_LARGE_SHARE = 0.02
+
 
 class Passage(NamedTuple):
     """A parameter's part in one of its bucket's collectives."""
@@ -15,6 +18,12 @@ class Passage(NamedTuple):
     seconds: float
     latency_s: float
     """Paid once for the whole bucket."""
+    start_up_s: float
+    """Likewise, but only by a bucket with a large member: smaller buffers move more slowly."""
+
+    def least_seconds(self, weight: Weight, companions: int) -> float:
+        """If it shares its bucket with all it can."""
+        return self.seconds + self.latency_s / companions + self.start_up_s * weight.share
 
 
 class Traffic(NamedTuple):
@@ -28,11 +37,9 @@ class Traffic(NamedTuple):
     regathered: bool
     scatters: int
 
-    def least_seconds(self, regathers: int, companions: int) -> float:
-        """The time of its collectives in a step, if it shares its buckets with all it can."""
-        times = self.gathers + regathers * self.regathered, self.scatters, 1
-        passages = zip((self.gather, self.scatter, self.sum), times, strict=True)
-        return sum(n * (p.seconds + p.latency_s / companions) for p, n in passages if p)
+    @property
+    def passages(self) -> tuple[Passage | None, ...]:
+        return self.gather, self.scatter, self.sum
 
 
 def traffic(space: Space, weight: Weight, storage: Storage, cost: WeightCost) -> Traffic:
@@ -43,9 +50,14 @@ def traffic(space: Space, weight: Weight, storage: Storage, cost: WeightCost) ->
         if not axes or not size:
             return None
         # Large buffers move faster, so it is priced as its share of all the segment's weights.
-        whole, latency = (pricer.transfer(name, axes, n) for n in (int(size / weight.share), 0))
+        whole = int(size / weight.share)
+        empty, full, fourfold = (pricer.transfer(name, axes, n) for n in (0, whole, 4 * whole))
+        seconds = full.seconds - empty.seconds
+        # The part of that time that grows with the root of the size is taken as a line.
+        root = min(max(2 * seconds - (fourfold.seconds - empty.seconds) / 2, 0), seconds)
+        start_up = _START_UP * root * (weight.share >= _LARGE_SHARE)
         return Passage(
-            whole.link, axes, (whole.seconds - latency.seconds) * weight.share, latency.seconds
+            full.link, axes, (seconds - start_up) * weight.share, empty.seconds, start_up
         )
 
     per_use = storage.residency == "per_use"
