@@ -32,7 +32,7 @@ _MOST_VARIABLES = 5000
 """CP-SAT proves nothing about a larger problem within its effort."""
 _CLEAR_LEAD = 1.03
 _MARGIN = 0.002
-_SLOWEST_SHRUNK = 4
+_SLACKS_WHEN_SHRINKING = (4, 1.2)
 _CORRECTIONS = 3
 
 
@@ -256,7 +256,11 @@ class Search:
         with_rows = [s for s in spaces if s.pricer.sizes[BATCH] >= s.pricer.mesh[0]]
         for space in dict.fromkeys([*with_rows[-1:], spaces[-1]]):
             bounds = Bounds(space, math.inf)
-            if model := self._model(bounds, bounds.seconds * _SLOWEST_SHRUNK):
-                problem = model.problem(None)
-                if outcome := self._rounded(model, problem, relax(problem)):
-                    self.offer(self._setting.price(outcome.decisions))
+            for slack in _SLACKS_WHEN_SHRINKING:
+                model = self._model(bounds, bounds.seconds * slack)
+                problem = model and model.problem(None)
+                if model and problem and (outcome := self._rounded(model, problem, relax(problem))):
+                    self.offer(priced := self._setting.price(outcome.decisions))
+                    # The model misses what a needless change of layout allocates for a moment.
+                    if priced.peak <= outcome.peak * _CLEAR_LEAD:
+                        break
