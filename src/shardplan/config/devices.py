@@ -97,7 +97,7 @@ def _gpu(
         "tf32_flops": round(tf32 * TERA),
         "fp32_flops": round(fp32 * TERA),
         "host_bandwidth": host_gbs * GB,
-        "memory_efficiency": 0.8,
+        "memory_efficiency": 0.9,
         "matmul_efficiency": matmul,
         "fp32_matmul_efficiency": 0.8,
         "matmul_half_rate_dim": half_rate_dim,
@@ -112,9 +112,9 @@ def _a100(gib: float, memory_gbs: float) -> Preset:
         gib=gib,
         memory_gbs=memory_gbs,
         tflops=(312, 156, 19.5),
-        matmul=0.82,
+        matmul=0.72,
         half_rate_dim=64,
-        attention=(0.58, 0.52),
+        attention=(0.37, 0.34),
         host_gbs=25,
     )
     return Preset({**chip, **_NVLINK_3, **_network(90)}, 200 * GBIT, 128 * GIB)
@@ -125,9 +125,9 @@ def _hopper_sxm(gib: float, memory_gbs: float) -> Preset:
         gib=gib,
         memory_gbs=memory_gbs,
         tflops=(989, 494.5, 67),
-        matmul=0.73,
+        matmul=0.62,
         half_rate_dim=96,
-        attention=(0.32, 0.29),
+        attention=(0.23, 0.2),
         host_gbs=55,
     )
     return Preset({**chip, **_NVLINK_4, **_network(50)}, 400 * GBIT, 256 * GIB)
@@ -146,9 +146,9 @@ _B200 = _gpu(
     gib=178.35,
     memory_gbs=8000,
     tflops=(2250, 1125, 80),
-    matmul=0.7,
+    matmul=0.51,
     half_rate_dim=128,
-    attention=(0.17, 0.15),
+    attention=(0.27, 0.24),
     host_gbs=55,
 )
 _L40S = _gpu(

@@ -20,7 +20,7 @@ Figures = dict[str, Any]
 
 def calibrate() -> str | None:
     """Call on every rank. Rank 0 gets the text of a cluster file, and the others None."""
-    on_gpu = "nccl" in dist.get_backend()
+    on_gpu = "nccl" in dist.get_backend_config()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     probes = Probes(device)
     # Each stage fits its figures to the cluster as the stages before left it.

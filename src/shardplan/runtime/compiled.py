@@ -65,7 +65,8 @@ class _Backward:
 
     def _gradients(self, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
         inputs, seeds = [t.detach() for t in tensors[: self._count]], tensors[self._count :]
-        with torch.enable_grad():
+        # This only ever runs to be traced, which must stay on one thread.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             leaves = [inputs[slot].requires_grad_() for slot in self._wanted]
             results = self._function(*inputs, *numbers)
             self.tracked = [result.requires_grad for result in results]

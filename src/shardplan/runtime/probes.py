@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from shardplan.config.cluster import COLLECTIVES
 from shardplan.cost.network_fit import Timing
+from shardplan.runtime.ranks import all_gather_single, reduce_scatter_single
 
 Work = Callable[[], object]
 
@@ -124,11 +125,7 @@ class Probes:
         part = whole[0].clone()
 
         def all_gather() -> None:
-            gathered = torch.empty_like(whole)
-            if self._on_gpu:
-                dist.all_gather_into_tensor(gathered.view(-1), part, group=group)
-            else:
-                dist.all_gather(list(gathered.unbind()), part, group=group)
+            all_gather_single(torch.empty_like(whole).view(-1), part, group=group)
 
         def all_to_all() -> torch.Tensor:
             received = torch.empty_like(whole)
@@ -137,7 +134,7 @@ class Probes:
 
         def reduce_scatter() -> None:
             if self._on_gpu:
-                dist.reduce_scatter_tensor(part, whole.view(-1), group=group)
+                reduce_scatter_single(part, whole.view(-1), group=group)
             else:
                 all_to_all().sum(0)
 

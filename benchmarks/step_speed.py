@@ -1,0 +1,55 @@
+"""Step time and peak memory over PyTorch's own, on gloo: python benchmarks/step_speed.py
+
+Arguments, if any, pick the rivals by name. Run it on an idle machine with two cores or more.
+"""
+
+import os
+import sys
+
+from pool import on_ranks
+from rivals import ddp, eager, fsdp2, llama_plan, race, tensor_parallel
+
+# Per rival: the same layout as a recipe, and the most time allowed at each width.
+RIVALS = {
+    "eager": (eager, {}, {256: 1.03, 1024: 1.03}),
+    "DDP": (ddp, {"dp_replicate": 2}, {256: 1.05, 1024: 1.05}),
+    "FSDP2": (fsdp2, {"dp_shard": 2}, {256: 1.0, 1024: 1.0}),
+    "DTensor": (tensor_parallel, {"tp": 2}, {256: 0.9, 1024: 1.0}),
+}
+MOST_MEMORY = 1.05
+# Per width: layers, rows of 128 tokens, and pairs of steps.
+SIZES = {256: (4, 8, 40), 1024: (2, 4, 12)}
+
+
+def main(names: list[str]) -> int:
+    print("| against | width | ours, ms | theirs, ms | time | target | CPU time | peak memory |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    missed = False
+    for name in names or RIVALS:
+        rival, recipe, targets = RIVALS[name]
+        ranks = max(recipe.values(), default=1)
+        for width, target in targets.items():
+            layers, rows, steps = SIZES[width]
+            plan = llama_plan(
+                width,
+                layers,
+                rows,
+                128,
+                batch={"micro_batches": 1},
+                cluster={"device": "cpu", "devices_per_node": ranks},
+                search={"recompute": "none", "offload": False},
+                recipe=recipe,
+            )
+            found = on_ranks(ranks, race, plan, rival, int(os.environ.get("STEPS", steps)))[0]
+            missed |= found["time"] > target or found["memory"] > MOST_MEMORY
+            print(
+                f"| {name} | {width} | {found['our_s'] * 1e3:.0f} | {found['their_s'] * 1e3:.0f} "
+                f"| {found['time']:.2f} | {target:.2f} | {found['cpu']:.2f} "
+                f"| {found['memory']:.2f} |",
+                flush=True,
+            )
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
