@@ -77,6 +77,15 @@ class Flight:
     def last(self) -> bool:
         return self.turn == "last"
 
+    def holdings(self) -> Counter[str]:
+        """By kind, what it holds between its two passes. `host` is not on the device."""
+        sizes: Counter[str] = Counter()
+        for each in {*self.values.values(), *(c for held in self.held.values() for c in held)}:
+            is_away = each.place in ("leaving", "host")
+            sizes["host"] += each.size * is_away
+            sizes[each.kind] += each.size * bool(each.readers or not is_away)
+        return sizes
+
 
 class Device:
     def __init__(self, program: Program, pricer: Pricer, legs: Sequence[Leg]) -> None:
@@ -122,6 +131,12 @@ class Device:
         self._beside = []
         return spans
 
+    def hold(self, holdings: Counter[str], times: int) -> None:
+        for kind in holdings.keys() - {"host"}:
+            self.memory[kind] += holdings[kind] * times
+        self._on_host += holdings["host"] * times
+        self.host_peak = max(self.host_peak, self._on_host)
+
     def drain(self) -> float:
         """Wait for the all-reduces that are still under way."""
         seconds, self._backlog = sum(self._backlog), [0.0, 0.0]
@@ -140,7 +155,7 @@ class Device:
 
     def count(self, transfers: Iterable[Transfer]) -> list[Transfer]:
         transfers, repeats = list(transfers), self.spans[-1].repeats
-        for transfer in transfers if repeats else ():
+        for transfer in transfers:
             self.transfers[transfer] += repeats
         return transfers
 

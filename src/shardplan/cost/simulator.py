@@ -84,21 +84,24 @@ class _Replayer:
             for name, value in values.items()
         }
         self._parked = [w for name, w in self._weights.items() if name in decisions.offloaded_state]
-        self._sent: dict[tuple[int, bool], int] = {}
+        self._flights: dict[tuple[int, Turn], Flight] = {}
+        self._middles: dict[tuple[int, bool], tuple[list[Span], dict[str, int]]] = {}
+        """Per leg and direction, the middle pass, and the memory that it started from."""
+        self._between_passes: dict[int, Counter[str]] = {}
+        self._sends: dict[tuple[int, bool], int] = {}
+        self._has_sent: set[tuple[int, bool]] = set()
 
     def run(self) -> Replay:
         device, parked = self._device, sum(weight.optimizer_state for weight in self._parked)
         self._allocate_state(parked)
         self._run_passes()
         closing = device.drain() + self._sum_tied()
-        last = max(span for span in range(len(device.spans)) if device.spans[span].repeats)
-        device.spans[last].time_s += closing
+        device.spans[-1].time_s += closing
         device.memory["temporary"] = 0
         closing += self._run_optimizer(parked)
-        spans = [span for span in device.spans if span.repeats]
         offloaded = int(device.offloaded_bytes) + parked
         host = device.host_peak + parked
-        return Replay(spans, device.transfers, device.recomputed_flops, offloaded, host, closing)
+        return Replay(device.spans, device.transfers, device.recomputed_flops, offloaded, host, closing)
 
     def _allocate_state(self, parked: int) -> None:
         decisions, memory = self._decisions, self._device.memory
@@ -116,50 +119,58 @@ class _Replayer:
         memory["activations"] = decisions.micro_batches * inputs
 
     def _run_passes(self) -> None:
-        """Enough micro-batches are replayed to reach the steady state. Of those in the middle,
-        one stands for all, and takes the highest of their peaks."""
-        legs, ranks, device = self._program.legs, self._decisions.pipeline_stages, self._device
+        """Enough micro-batches pass to reach the steady state. Of those in the middle, the first
+        is replayed and stands for all."""
+        legs, ranks = self._program.legs, self._decisions.pipeline_stages
         count, ahead = self._decisions.micro_batches, warm_up(self._rank, ranks, len(legs))
-        replayed = min(count, ahead + 3 if len(legs) == ranks else 4 * ranks)
-        flights: dict[tuple[int, int], Flight] = {}
-        middles: dict[tuple[int, bool], list[Span]] = {}
-        for number, micro_batch, is_forward in passes(self._rank, ranks, len(legs), replayed):
-            turn: Turn = (
-                "last" if micro_batch == replayed - 1 else "middle" if micro_batch else "first"
-            )
-            repeats = 1 if turn != "middle" else (count - 2) * (micro_batch == 1)
-            if is_forward:
-                flights[number, micro_batch] = Flight(legs[number], turn, repeats, not micro_batch)
-            flight = flights[number, micro_batch]
-            spans = device.forward(flight) if is_forward else device.backward(flight)
+        passing = min(count, ahead + 3 if len(legs) == ranks else 4 * ranks)
+        for number, micro_batch, is_forward in passes(self._rank, ranks, len(legs), passing):
+            if micro_batch == passing - 1:
+                self._replay(number, is_forward, "last", 1, not micro_batch)
+            elif micro_batch < 2:
+                repeats = count - 2 if micro_batch else 1
+                self._replay(number, is_forward, "middle" if micro_batch else "first", repeats, not micro_batch)
+            else:
+                self._repeat(number, is_forward)
             if ranks > 1:
-                self._send(number, is_forward, 1 + (count - replayed) * (micro_batch == 1))
-            if repeats:
-                times = self._times.setdefault(number, LegTimes())
-                times.passes[turn, is_forward] = sum(span.time_s for span in spans)
-            if turn == "middle":
-                for kept, span in zip(
-                    middles.setdefault((number, is_forward), spans), spans, strict=True
-                ):
-                    if span.peak > kept.peak:
-                        kept.peak, kept.memory = span.peak, span.memory
+                self._hold_sent(number, is_forward, 1 + (count - passing) * (micro_batch == 1))
 
-    def _send(self, number: int, is_forward: bool, stands_for: int) -> None:
+    def _replay(self, number: int, is_forward: bool, turn: Turn, repeats: int, first: bool) -> None:
+        device, leg = self._device, self._program.legs[number]
+        flight = self._flights.setdefault((number, turn), Flight(leg, turn, repeats, first))
+        before = dict(device.memory)
+        spans = device.forward(flight) if is_forward else device.backward(flight)
+        times = self._times.setdefault(number, LegTimes())
+        times.passes[turn, is_forward] = sum(span.time_s for span in spans)
+        if self._decisions.pipeline_stages == 1:
+            return
+        values = leg.sent if is_forward else leg.received
+        sent = (v for v in values if is_forward or v in self._program.reaches_gradient)
+        transfers = device.count(send_transfer(self._pricer, device.bytes_of(v)) for v in sent)
+        times.sends[is_forward] = sum(transfer.seconds for transfer in transfers)
+        self._sends[number, is_forward] = sum(transfer.nbytes for transfer in transfers)
+        if turn == "middle":
+            self._middles[number, is_forward] = spans, before
+            self._between_passes.setdefault(number, flight.holdings())
+
+    def _repeat(self, number: int, is_forward: bool) -> None:
+        """A pass like the middle one, but on top of what the device holds now."""
+        memory, (spans, before) = self._device.memory, self._middles[number, is_forward]
+        if (rise := sum(memory.values()) - sum(before.values())) > 0:
+            for span in spans:
+                span.peak += rise
+                span.memory = {k: size + memory[k] - before[k] for k, size in span.memory.items()}
+            before.update(memory)
+        self._device.hold(self._between_passes[number], 1 if is_forward else -1)
+
+    def _hold_sent(self, number: int, is_forward: bool, stands_for: int) -> None:
         """torch's 1F1B schedule holds what it last sent each way; its interleaved schedule holds
         all that it sends until the step ends."""
-        program, device, leg = self._program, self._device, self._program.legs[number]
-        values = (
-            leg.sent if is_forward else [v for v in leg.received if v in program.reaches_gradient]
-        )
-        transfers = device.count(send_transfer(self._pricer, device.bytes_of(v)) for v in values)
-        times = self._times.setdefault(number, LegTimes())
-        times.sends[is_forward] = sum(transfer.seconds for transfer in transfers)
-        size = sum(transfer.nbytes for transfer in transfers)
-        if len(program.legs) > self._decisions.pipeline_stages:
-            device.memory["temporary"] += size * stands_for
-        else:
-            device.memory["temporary"] += size - self._sent.get((number, is_forward), 0)
-            self._sent[number, is_forward] = size
+        is_interleaved = len(self._program.legs) > self._decisions.pipeline_stages
+        if is_interleaved or (number, is_forward) not in self._has_sent:
+            times = stands_for if is_interleaved else 1
+            self._device.memory["temporary"] += self._sends[number, is_forward] * times
+            self._has_sent.add((number, is_forward))
 
     def _sum_tied(self) -> float:
         """Pipeline stages that share a weight send each other its gradient."""

@@ -103,7 +103,8 @@ def tuned_stagings(setting: Setting, options: list[Staging]) -> list[tuple[Stagi
         options = sorted(options, key=screen.merit)[:_SIMULATED]
     for staging in options:
         try:
-            found.append((staging, _checkpointed(setting, staging)))
+            fitting = (tuned.priced.seconds for _, tuned in found if tuned.priced.fits)
+            found.append((staging, _checkpointed(setting, staging, min(fitting, default=math.inf))))
         except InputError:
             if staging is options[-1] and not found:
                 raise
@@ -116,7 +117,7 @@ def uncut(setting: Setting, staging: Staging) -> Decisions:
     return recipe_decisions(factored, roles, count, pricer)
 
 
-def _checkpointed(setting: Setting, staging: Staging) -> Tuned:
+def _checkpointed(setting: Setting, staging: Staging, to_beat: float) -> Tuned:
     plain, ranks = uncut(setting, staging), staging.ranks
     pricer, limit = (
         setting.pricer(plain.mesh, plain.micro_batches),
@@ -130,7 +131,7 @@ def _checkpointed(setting: Setting, staging: Staging) -> Tuned:
 
     if (policy := setting.config.search.recompute) != "auto":
         return under(policy)
-    if (none := under("none")).priced.fits:
+    if (none := under("none")).priced.fits or none.priced.seconds > to_beat:
         return none
     if not (full := under("full")).priced.fits:
         return min(none, full, key=lambda tuned: tuned.priced.merit)
@@ -170,6 +171,8 @@ class _Totals(NamedTuple):
     weights: int
     gradients: int
     state: int
+    parts: float
+    """Its time over that of a typical segment."""
 
 
 class _Screen:
@@ -191,13 +194,17 @@ class _Screen:
             return True, least
         excess = max(state + totals.saved * in_flight - cluster.memory_limit, 0)
         redone = excess / max((totals.saved - totals.block_inputs) * in_flight, 1)
-        work = (totals.forward_s * (1 + redone) + totals.backward_s) / ranks
+        uneven = math.ceil(totals.parts / legs) * legs / totals.parts if legs > ranks else 1
+        uneven = max(math.sqrt(uneven), math.ceil(totals.parts / ranks) * ranks / totals.parts)
+        work = (totals.forward_s * (1 + redone) + totals.backward_s) / ranks * uneven
         gather, scatter = (
             pricer.transfer(kind, roles.data_axes, size // ranks).seconds
             for kind, size in (("all_gather", totals.weights), ("reduce_scatter", totals.gradients))
         )
         if not is_held:
-            return False, count * staging.bubble * max(work, 2 * gather + scatter)
+            # Nothing hides the traffic at the two ends of a leg.
+            traffic = 2 * gather + scatter
+            return False, count * staging.bubble * (max(work, traffic) + traffic * legs / totals.parts)
         return False, count * staging.bubble * work + max(gather + scatter - work, 0)
 
     def _totals_of(self, staging: Staging) -> _Totals | None:
@@ -215,6 +222,7 @@ class _Screen:
         roles, program = staging.roles, lower(uncut(self._setting, staging))
         pricer = self._setting.pricer(roles.mesh, staging.micro_batches)
         costs = [stage_cost(stage.body, pricer) for stage in program.stages]
+        seconds = [cost.forward.compute_s + cost.backward.compute_s for cost in costs]
         outputs = [sum(block.size for block in set(cost.outputs)) for cost in costs]
         weights = [
             w for s in program.stages for b in bucket_costs(program, s, pricer) for w in b.members
@@ -228,4 +236,5 @@ class _Screen:
             sum(weight.copy for weight in weights),
             sum(weight.unreduced for weight in weights),
             sum(weight.state for weight in weights) * group_size(roles.mesh, roles.shard_axes),
+            sum(seconds) / sorted(seconds)[len(seconds) // 2],
         )
