@@ -101,7 +101,9 @@ class _Replayer:
         closing += self._run_optimizer(parked)
         offloaded = int(device.offloaded_bytes) + parked
         host = device.host_peak + parked
-        return Replay(device.spans, device.transfers, device.recomputed_flops, offloaded, host, closing)
+        return Replay(
+            device.spans, device.transfers, device.recomputed_flops, offloaded, host, closing
+        )
 
     def _allocate_state(self, parked: int) -> None:
         decisions, memory = self._decisions, self._device.memory
@@ -129,7 +131,13 @@ class _Replayer:
                 self._replay(number, is_forward, "last", 1, not micro_batch)
             elif micro_batch < 2:
                 repeats = count - 2 if micro_batch else 1
-                self._replay(number, is_forward, "middle" if micro_batch else "first", repeats, not micro_batch)
+                self._replay(
+                    number,
+                    is_forward,
+                    "middle" if micro_batch else "first",
+                    repeats,
+                    not micro_batch,
+                )
             else:
                 self._repeat(number, is_forward)
             if ranks > 1:

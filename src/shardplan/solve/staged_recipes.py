@@ -204,7 +204,9 @@ class _Screen:
         if not is_held:
             # Nothing hides the traffic at the two ends of a leg.
             traffic = 2 * gather + scatter
-            return False, count * staging.bubble * (max(work, traffic) + traffic * legs / totals.parts)
+            return False, count * staging.bubble * (
+                max(work, traffic) + traffic * legs / totals.parts
+            )
         return False, count * staging.bubble * work + max(gather + scatter - work, 0)
 
     def _totals_of(self, staging: Staging) -> _Totals | None:
