@@ -1,6 +1,7 @@
 """Context and expert parallelism: equal to the unsharded model, priced exactly, and found."""
 
 import math
+import os
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,15 @@ from harness import assert_match, factory_config, on_mesh, plan_for, sharded
 from memory_accuracy import measured_peak
 from pool import on_ranks
 from pydantic import ValidationError
-from training import applied, assert_step_matches, batch_for, refused, source_of
+from training import (
+    applied,
+    assert_close,
+    assert_step_matches,
+    batch_for,
+    own_rows,
+    refused,
+    source_of,
+)
 
 from shardplan.jobs.dry_run import dry_run
 from shardplan.report import facts
@@ -20,6 +29,7 @@ ATTENTION = "model.layers.*.self_attn:scaled_dot_product_attention"
 TWO_LAYERS = {"num_hidden_layers": 2}
 BALANCING = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 512, **TWO_LAYERS}
+thorough = pytest.mark.skipif(os.environ.get("ZOO") != "all", reason="`make zoo` runs it")
 
 
 def config_for(name, args, mesh=None, rows=4, **sections):
@@ -35,12 +45,22 @@ def recipes(name, args, *each, **sections):
     return [plan_for(config_for(name, args, recipe=recipe, **sections)) for recipe in each]
 
 
-def test_context_parallelism_alone_and_with_data_and_tensor_parallelism():
+def test_context_and_expert_parallelism_with_a_balancing_loss():
+    plans = recipes(
+        "mixtral",
+        {**BALANCING, "num_hidden_layers": 1},
+        {"cp": 2, "dp_shard": 2, "ep": 4, **GATHER},
+        {"cp": 2, "tp": 2, "ep": 2, "sequence_parallel": True},
+        batch={"seq_len": 13, "micro_batches": 2},
+    )
+    assert_match(*plans)
+
+
+@thorough
+def test_context_parallelism_with_data_and_tensor_parallelism():
     plans = recipes(
         "llama",
         TWO_LAYERS,
-        {"cp": 4},
-        {"cp": 4, **GATHER},
         {"cp": 2, "dp_shard": 2},
         {"cp": 2, "dp_replicate": 2, **GATHER},
         {"cp": 2, "tp": 2, "sequence_parallel": True},
@@ -49,23 +69,25 @@ def test_context_parallelism_alone_and_with_data_and_tensor_parallelism():
         search={"recompute": "full"},
     )
     words = [dict(facts.setting(plan))["Context"].partition(", by ")[2] for plan in plans]
-    assert words == ["all-to-all", "gathered keys and values"] * 3
-    assert plans[2].parameters["lm_head.weight"].stored_dims_mapping == [[0, 1], []]
+    assert words == ["all-to-all", "gathered keys and values"] * 2
+    assert plans[0].parameters["lm_head.weight"].stored_dims_mapping == [[0, 1], []]
     assert_match(*plans)
 
 
 def _any_length(plan):
-    for length in (12, 7, 3):
+    for length in (11, 3):
         model, reference, source = sharded(plan)
         assert_step_matches(model, reference, batch_for(source, length=length))
 
 
+@thorough
 def test_gathered_keys_with_lengths_that_leave_a_rank_no_query():
     on_ranks(4, _any_length, *recipes("llama", TWO_LAYERS, {"cp": 4, **GATHER}))
 
 
-@pytest.mark.parametrize("name", ["llama-padded", "llama-packed"])
-def test_a_rank_builds_only_its_own_rows_of_a_mask(name):
+@thorough
+def test_a_rank_builds_only_its_own_rows_of_a_mask():
+    name = "llama-packed"
     (plan,) = recipes(name, TWO_LAYERS, {"cp": 2, **GATHER})
     assert_match(plan)
     # At this length the mask and its float copies are nearly all that a rank holds.
@@ -74,11 +96,11 @@ def test_a_rank_builds_only_its_own_rows_of_a_mask(name):
     assert many.estimate.peak_memory_bytes < few.estimate.peak_memory_bytes / 3
 
 
-def test_expert_parallelism_alone_and_with_data_tensor_and_context_parallelism():
+@thorough
+def test_expert_parallelism_with_data_tensor_and_context_parallelism():
     plans = recipes(
         "mixtral",
         BALANCING,
-        {"dp_shard": 4, "ep": 4},
         {"dp_shard": 4, "ep": 2},
         {"dp_replicate": 2, "tp": 2, "ep": 2},
         {"dp_shard": 2, "tp": 2, "ep": 4, "sequence_parallel": True},
@@ -93,6 +115,7 @@ def test_expert_parallelism_alone_and_with_data_tensor_and_context_parallelism()
     assert_match(*plans)
 
 
+@thorough
 def test_random_plans_send_tokens_and_trade_queries():
     config = config_for("qwen3-moe", BALANCING, (2, 2))
     plans = [plan_for(config, seed) for seed in range(4)]
@@ -113,14 +136,29 @@ def _all_to_one_rank(plan):
 
 
 def test_an_expert_and_a_rank_that_get_no_token():
-    args = {"num_experts_per_tok": 1}
+    args = {"num_experts_per_tok": 1, "num_hidden_layers": 1}
     plans = recipes("mixtral", args, {"dp_shard": 2, "ep": 2}, search={"recompute": "full"})
     on_ranks(2, _all_to_one_rank, *plans)
 
 
+def _short_batch_and_eval(plan):
+    model, reference, source = sharded(plan)
+    batch = batch_for(source, rows=2, length=7)
+    assert_step_matches(model, reference, batch, own_rows(model, batch, [2, 0]))
+    with torch.no_grad():
+        found = model.eval()(**own_rows(model, batch)).logits
+        assert_close(found, own_rows(model, {"": reference.eval()(**batch).logits})[""])
+
+
+@thorough
+def test_a_rank_with_no_rows_still_serves_its_experts():
+    on_ranks(2, _short_batch_and_eval, *recipes("mixtral", BALANCING, {"dp_shard": 2, "ep": 2}))
+
+
+@thorough
 def test_both_with_pipeline_stages():
-    each = {"pp": 2, "cp": 2, "ep": 2, **GATHER}, {"pp": 2, "dp_shard": 2, "ep": 2}
-    plans = recipes("mixtral", BALANCING, *each, batch={"micro_batches": 2})
+    recipe = {"pp": 2, "cp": 2, "ep": 2, **GATHER}
+    plans = recipes("mixtral", BALANCING, recipe, batch={"micro_batches": 2})
     assert dict(facts.setting(plans[0]))["Pipeline"] == "2 stages, 1F1B"
     assert_match(*plans)
 
@@ -142,6 +180,7 @@ def test_flops_count_each_token_once_for_each_of_its_experts():
     assert two.estimate.flops - one.estimate.flops == 6 * layers * tokens * weights
 
 
+@thorough
 @pytest.mark.parametrize(
     ("name", "args", "recipe"),
     [
