@@ -29,6 +29,7 @@ ATTENTION = "model.layers.*.self_attn:scaled_dot_product_attention"
 TWO_LAYERS = {"num_hidden_layers": 2}
 BALANCING = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 512, **TWO_LAYERS}
+ON_GPUS = {"cluster": {"device": "h100"}, "train": {"precision": "bf16-mixed"}}
 thorough = pytest.mark.skipif(os.environ.get("ZOO") != "all", reason="`make zoo` runs it")
 
 
@@ -171,15 +172,6 @@ def test_diff_names_the_splits():
     assert told["model.layers.*.mlp.experts.down_proj"] == "expert-parallel over 2"
 
 
-def test_flops_count_each_token_once_for_each_of_its_experts():
-    one, two = (
-        recipes("mixtral", {"num_experts_per_tok": picks}, {"dp_shard": 2, "ep": 2})[0]
-        for picks in (1, 2)
-    )
-    layers, tokens, weights = 2, 4 * 12, 3 * 32 * 56
-    assert two.estimate.flops - one.estimate.flops == 6 * layers * tokens * weights
-
-
 @thorough
 @pytest.mark.parametrize(
     ("name", "args", "recipe"),
@@ -204,20 +196,25 @@ def test_the_dry_run_makes_the_planned_exchanges_under_the_stated_imbalance():
     even, plan = planned(1), planned(1.7)
     assert plan.estimate.peak_memory_bytes > even.estimate.peak_memory_bytes
     assert plan.estimate.step_time_s > even.estimate.step_time_s
-    assert plan.estimate.flops == even.estimate.flops
+    # Projections, attention, the router and two experts for each token, and then the head.
+    layer = 2 * 128 * (128 + 64) + 2 * 255 * 128 + 128 * 4 + 2 * 3 * 128 * 256
+    assert plan.estimate.flops == even.estimate.flops == 6 * 4 * 255 * (2 * layer + 128 * 88)
     report = dry_run(plan, Path(__file__), lambda _: None)
     assert report["collectives_match"], report["collectives"]
     peak = report["peak_memory_bytes"]
     assert 0.98 <= peak["estimated"] / peak["measured"] <= 1.05
 
 
-def test_the_search_splits_a_long_sequence_and_large_experts():
-    on_gpus = {"cluster": {"device": "h100"}, "train": {"precision": "bf16-mixed"}}
+def test_the_search_splits_a_long_sequence():
     args = {**TWO_LAYERS, "hidden_size": 2048, "num_attention_heads": 4, "num_key_value_heads": 1}
-    plan = plan_for(config_for("llama", args, (8,), 1, batch={"seq_len": 2**16}, **on_gpus))
+    plan = plan_for(config_for("llama", args, (8,), 1, batch={"seq_len": 2**16}, **ON_GPUS))
     assert plan.ops[ATTENTION] == {"out[2]": [0]}
+
+
+@thorough
+def test_the_search_splits_large_experts():
     args = {"hidden_size": 2048, "intermediate_size": 8192, "num_local_experts": 8}
-    plan = plan_for(config_for("mixtral", args, (8,), 8, batch={"seq_len": 2048}, **on_gpus))
+    plan = plan_for(config_for("mixtral", args, (8,), 8, batch={"seq_len": 2048}, **ON_GPUS))
     assert plan.mesh.expert_axes == [0]
     assert "FSDP x EP" in [baseline.name for baseline in plan.baselines]
 
