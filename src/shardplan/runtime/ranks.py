@@ -19,6 +19,7 @@ from shardplan.errors import InputError
 from shardplan.kernels.exchange import Counts, Peers
 from shardplan.spmd.layout import Axes, Mesh, group_size, real_axes
 from shardplan.spmd.position import Position
+from shardplan.torch_private import set_timeout
 
 Pending = Callable[[], Tensor]
 """Waits for a collective that is under way, and returns its result."""
@@ -69,6 +70,10 @@ class Ranks(Peers):
         timeout = timedelta(seconds=float(seconds)) if seconds else None
         self.host_group = dist.new_group(backend="gloo", timeout=timeout) if is_real else None
         """For agreeing on small things, apart from the GPU and the script's own collectives."""
+        if timeout and is_real:
+            # New groups do not inherit the world's timeout.
+            for group in {*self._groups.values(), self.stage_group} - {None}:
+                set_timeout(group, timeout)
 
     def all_gather(self, tensor: Tensor, axes: Axes) -> Pending:
         """The ranks' tensors, stacked."""
@@ -136,7 +141,7 @@ def join(mesh: Mesh, on_cpu: bool, stages: int = 1) -> Ranks:
             "apply PLAN -- SCRIPT`, or plan for this cluster."
         )
     on_gpu = torch.cuda.is_available() and not on_cpu
-    on_gpu = "nccl" in dist.get_backend() if started and on_gpu else on_gpu
+    on_gpu = "nccl" in dist.get_backend_config() if started and on_gpu else on_gpu
     device = _own_gpu() if on_gpu else torch.device("cpu")
     if not started:
         start_process_group(device)
