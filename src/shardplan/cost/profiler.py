@@ -34,13 +34,19 @@ class Profiler:
         return self._known[key]
 
     def _describe(self, strategy: Strategy) -> str:
+        """The sizes of split factors are left out, so ops that differ only in those share."""
         signature = strategy.signature
-        atoms = [tensor.dims for tensor in signature.input_atoms + signature.output_atoms]
-        types, layouts = (
+        kinds, atoms = (
             signature.op.inputs + signature.op.outputs,
-            strategy.inputs + strategy.outputs,
+            signature.input_atoms + signature.output_atoms,
         )
-        return repr((self._on_cuda, strategy.call, strategy.splits, types, atoms, layouts))
+        tensors = []
+        for kind, each, layout in zip(
+            kinds, atoms, strategy.inputs + strategy.outputs, strict=True
+        ):
+            shape = [[layout.splits[a] or each.sizes[a] for a in span] for span in each.spans]
+            tensors.append((shape, kind.dtype, kind.differentiable, kind.order, kind.dense))
+        return repr((self._on_cuda, strategy.call, strategy.splits, tensors))
 
     @cached_property
     def _probe(self) -> "Probe":

@@ -115,8 +115,11 @@ class _Cook:
                 pairs = zip(signature.outputs[0], needed.splits, strict=True)
                 tensor = (self.roles.tensor_axis,)
                 splits = {f: axes for f, axes in pairs if f is not None and axes == tensor}
-                if not signature.rule.heavy and all(f in signature.inputs[0] for f in splits):
-                    strategies[index] = signature.strategy(splits)
+                given = {factor for factors in signature.inputs for factor in factors}
+                if not signature.rule.heavy and given.issuperset(splits):
+                    merged = dict(enumerate(strategies[index].splits)) | splits
+                    is_valid = signature.allows(merged, self.roles.mesh)
+                    strategies[index] = signature.strategy(merged if is_valid else splits)
         return strategies
 
     def _choose(self, index: int, given: list[Layout | None], weights: list[bool]) -> Strategy:
