@@ -24,6 +24,7 @@ COMMANDS: dict[str, str] = {
     "diff": "shardplan.cli.diff",
     "check": "shardplan.cli.check",
     "explain": "shardplan.cli.explain",
+    "size": "shardplan.cli.size",
     "export": "shardplan.cli.export",
 }
 """Per subcommand, the module whose function `command` runs it. `--help` imports them all, so each
@@ -39,6 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments = sys.argv[1:]
         if arguments[:1] in (["diff"], ["explain"]):
             _skip_garbage_collection()
+        elif arguments[:1] in (["plan"], ["check"], ["size"]):
+            _collect_garbage_rarely()
     _make_streams_forgiving()
     try:
         with _failures_as_statuses():
@@ -129,6 +132,12 @@ def _leave_broken_pipe() -> int:
 def _skip_garbage_collection() -> None:
     """A short command spends much of its time scanning its own imports, above all at exit."""
     gc.disable()
+    atexit.register(gc.freeze)
+
+
+def _collect_garbage_rarely() -> None:
+    """Importing, tracing and searching make millions of objects that last, and few cycles."""
+    gc.set_threshold(200_000, 20, 20)
     atexit.register(gc.freeze)
 
 

@@ -25,8 +25,8 @@ _CLOSE_ENOUGH = 1.01
 _LINK_PRICES = np.linspace(0, 1, 11)
 _MEMORY_PRICES = np.array([0, *(2.0**n * m for n in range(-9, 5) for m in (1, 1.25, 1.5, 1.75))])
 """Of all memory, in step times."""
-_EFFORT = 0.02
-_EFFORT_PER_PAIR = 5e-6
+_EFFORT_PER_PAIR = 3e-6
+_EFFORT_PER_USE = 4e-4
 
 Prices = tuple[float, ...]
 
@@ -37,6 +37,10 @@ class Pruned:
     """Per group, the options that remain."""
     pairs: dict[tuple[Link, Use], list[tuple[Layout, Layout]]]
     """Per use across two groups, the pairs of layouts that remain."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.options)) + sum(map(len, self.pairs.values()))
 
 
 @dataclass(eq=False)
@@ -71,7 +75,8 @@ class Bounds:
                 for use in link.uses:
                     self._add_use(charges, link, use)
             self._tighten(cutoff)
-        self.effort = _EFFORT + _EFFORT_PER_PAIR * sum(edge.least.size for edge in self._edges)
+        pairs = sum(edge.least.size for edge in self._edges)
+        self.effort = _EFFORT_PER_USE * len(self._edges) + _EFFORT_PER_PAIR * pairs
         """In CP-SAT's deterministic seconds, roughly."""
 
     def _drop_options(self, cutoff: float) -> None:

@@ -9,7 +9,9 @@ A *charge* has four parts:
 A plan's charges add up, and it takes at least the first part plus any share of the next two.
 """
 
+import itertools
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +22,11 @@ from shardplan.program.decisions import Storage
 from shardplan.solve.space import Kind, Link, Space, Use, Weight
 from shardplan.solve.traffic import traffic
 from shardplan.spmd.layout import Layout
+from shardplan.spmd.reshard import reshard_steps
 
 Table = NDArray[np.float64]
 Options = NDArray[np.intp]
+Pairs = tuple[tuple[Layout, Layout], ...]
 PARTS = 4
 
 
@@ -61,19 +65,12 @@ class Charges:
         sources = [link.source.layouts[option] for option in given]
         targets = [use.needs.layouts[option] for option in needed]
 
-        def times(source: Layout, target: Layout) -> tuple[float, float]:
-            if source == target:
-                return 0, 0
-            return self._times(self._space.conversion(link, source, target))
-
         if link.source.group == use.needs.group:
-            table = np.array(list(map(times, sources, targets)), float)
+            steps, places = _steps_between(tuple(zip(sources, targets, strict=True)))
         else:
-            rows, columns = (
-                {at: i for i, at in enumerate(dict.fromkeys(side))} for side in (sources, targets)
-            )
-            table = np.array([[times(a, b) for b in columns] for a in rows], float)
-            table = table[np.ix_([rows[at] for at in sources], [columns[at] for at in targets])]
+            steps, places = _steps_across(tuple(sources), tuple(targets))
+        times = [self._times(self._space.conversion(link, *step)) for step in steps]
+        table = np.array([(0.0, 0.0), *times])[places].sum(-2)
         # Readers that need the same layout share its cost, so each is charged a part.
         return self._of_times(table, link.count / len(link.uses))
 
@@ -122,6 +119,26 @@ class Charges:
             size += cost.copy
             size += (cost.unreduced - cost.gradient) * (storage.residency == "accumulated")
         return seconds, once, others, repeats * size / self._limit
+
+
+@lru_cache(4096)
+def _steps_across(
+    sources: tuple[Layout, ...], targets: tuple[Layout, ...]
+) -> tuple[Pairs, Options]:
+    steps, places = _steps_between(tuple(itertools.product(sources, targets)))
+    return steps, places.reshape(len(sources), len(targets), -1)
+
+
+def _steps_between(pairs: Pairs) -> tuple[Pairs, Options]:
+    """Many changes of layout are made of few distinct steps, so only those are priced. Returns
+    them, and per pair their numbers counted from 1, filled up with 0."""
+    numbers: dict[tuple[Layout, Layout], int] = {}
+    routes = [
+        [numbers.setdefault((s.before, s.after), len(numbers) + 1) for s in reshard_steps(*pair)]
+        for pair in pairs
+    ]
+    longest = max(map(len, routes)) or 1
+    return tuple(numbers), np.array([each + [0] * (longest - len(each)) for each in routes])
 
 
 def resident_state(space: Space, cost: WeightCost) -> int:

@@ -11,7 +11,7 @@ from shardplan.solve.families import configured, recipes_on
 from shardplan.solve.nesting import nested
 from shardplan.solve.pins import ImpossiblePinError, Pins, required_strategies
 from shardplan.solve.recipes import recipe_decisions
-from shardplan.solve.search import Progress, Search, meshes, refinements
+from shardplan.solve.search import TOLERANCE, Progress, Search, meshes, refinements
 from shardplan.solve.setting import Priced, Setting
 from shardplan.solve.space import Space
 from shardplan.solve.staged_recipes import stage_counts, stagings, tuned_stagings
@@ -100,7 +100,10 @@ class Choice:
         if setting.config.search.recompute != "auto" or (flat.fits and not pays):
             return
         self._progress("Nesting checkpoints")
-        self.offer(found := nested(setting, flat))
+        found = nested(setting, flat)
+        if flat.fits and found.seconds > flat.seconds * (1 - TOLERANCE):
+            return
+        self.offer(found)
         if found.fits and found.seconds < self.bound:
             # The flat search's bound does not hold for nested plans. One without memory does.
             decisions = flat.decisions

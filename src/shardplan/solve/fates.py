@@ -140,7 +140,7 @@ class Fates:
         options = [option for option in options if option.cost.output_bytes]
         if not options:
             return [demand for demands in reads.values() for demand in demands]
-        passed, converted, certain = [], [], []
+        passed, converted, certain = list[Linear](), [], []
         for use, demands in reads.items():
             if any(set(demand) == {ONE} for demand in demands):
                 passed.append(_Saved(direct[use] * kind.count))

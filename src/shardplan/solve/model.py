@@ -14,7 +14,7 @@ The model only approximates the simulator, which has the last word on time and m
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -175,7 +175,8 @@ class Model:
                     ("regather", load.gather, load.regathered),
                     ("scatter last", load.scatter, True),
                     ("scatter", load.scatter, storage.residency != "accumulated"),
-                    ("sum", load.sum, True),
+                    ("sum", load.sum, not load.scatter),
+                    ("sum after scatter", load.sum, bool(load.scatter)),
                 ):
                     if transfer and applies:
                         ledger[name, transfer.link].add(chosen, share * transfer.seconds)
@@ -236,9 +237,9 @@ class Model:
         count, kinds = space.micro_batches, space.sequence
         seconds = Linear(self._step["serial"])
         turns = {" first": 1, "": count - 1}
-        neighbours = Counter(zip([None, *kinds], kinds, [*kinds[1:], None], strict=False))
-        spare = [Linear() for _ in LINKS]
-        for (before, kind, after), repeats in neighbours.items():
+        places = list(zip([None, *kinds], kinds, [*kinds[1:], None], strict=False))
+        spare = {}
+        for (before, kind, after), repeats in Counter(places).items():
             for turn, times in turns.items():
                 last = turn.replace("first", "last")
                 gathers = [ledgers[after]["gather" + turn, link] for link in LINKS]
@@ -250,8 +251,9 @@ class Model:
                     seconds.add(self._stage(kind, "forward", gathers, before), times * repeats)
                     backward = self._stage(kind, "backward", behind, before)
                     seconds.add(backward, times * repeats)
-                    for n in LINKS if turn and after else ():
-                        spare[n].add(backward - ledgers[kind]["backward", n] - behind[n], repeats)
+                    for n in LINKS if turn else ():
+                        used = self._named(kind, ("backward", n)) + behind[n]
+                        spare[n, before, kind, after] = backward - used
         for link in LINKS:
             for turn, times in turns.items():
                 seconds.add(ledgers[kinds[0]]["gather" + turn, link], times)
@@ -259,7 +261,7 @@ class Model:
                     ledgers[kinds[0]]["scatter" + turn.replace("first", "last"), link], times
                 )
             seconds.add(ledgers[kinds[-1]]["regather", link], count)
-            seconds.add(self._unhidden_sums(link, spare[link]))
+            seconds.add(self._unhidden_sums(link, [spare[link, *each] for each in places]))
         offloaded = total(ledgers[kind]["offloaded"] for kind in space.kinds)
         bandwidth = space.pricer.config.cluster.host_bandwidth
         return seconds.add(offloaded, _OFFLOAD_TOLL * count / bandwidth).add(
@@ -272,7 +274,7 @@ class Model:
         ledger, host = self._ledgers[kind], self._ledgers[before]["host"]
         if self._space.pricer.on_gloo:
             return total([ledger[direction], *beside, host])
-        others = [ledger[direction, link] + beside[link] for link in LINKS if beside[link]]
+        others = [self._named(kind, (direction, n)) + beside[n] for n in LINKS if beside[n]]
         others += [host] if host else []
         # Implied by the above in whole numbers. It stops a fraction of a long copy from hiding.
         least = self._least_s[kind, direction]
@@ -280,17 +282,31 @@ class Model:
             others.append(total([constant(least), *long]))
         if not others:
             return ledger[direction]
-        if ("busy", direction) not in ledger:
-            ledger["busy", direction] = self._builder.maximum([ledger[direction]], self._second)
-        return self._builder.maximum([ledger["busy", direction], *others], self._second)
+        return self._builder.maximum([self._named(kind, direction), *others], self._second)
 
-    def _unhidden_sums(self, link: int, spare: Linear) -> Linear:
-        """All-reduces use whatever time their link has spare during the last backward."""
-        kinds, ledgers = self._space.sequence, self._ledgers
-        sums = total(ledgers[kind]["sum", link] for kind in kinds)
-        if self._space.pricer.on_gloo or not sums:
-            return sums
-        return self._builder.maximum([ledgers[kinds[0]]["sum", link], sums - spare], self._second)
+    def _named(self, kind: Kind, entry: Hashable) -> Linear:
+        """One variable for a long sum of seconds, so that constraints need not repeat it."""
+        ledger = self._ledgers[kind]
+        if ("named", entry) not in ledger:
+            ledger["named", entry] = self._builder.maximum([ledger[entry]], self._second)
+        return ledger["named", entry]
+
+    def _unhidden_sums(self, link: int, spare: list[Linear]) -> Linear:
+        """All-reduces use whatever time their link has spare in the rest of the last backward.
+        One that follows a reduce-scatter starts a segment later."""
+        kinds = self._space.sequence
+        early, late = (
+            [self._ledgers[kind][name, link] for kind in kinds]
+            for name in ("sum", "sum after scatter")
+        )
+        if self._space.pricer.on_gloo or not any(early + late):
+            return total(early + late)
+        repeated = {kind: k for k, kind in enumerate(kinds) if kind.count > 1}
+        starts = {0, len(kinds) - 1, *(k - lag for k in repeated.values() for lag in (0, 1))}
+        backlogs = [
+            total(early[: k + 1] + late[: k + 2]) - total(spare[:k]) for k in sorted(starts)
+        ]
+        return self._builder.maximum(backlogs, self._second)
 
     def _peak(self, portion: Portion) -> list[Linear]:
         """Memory in the backward of each kind's first and last segment, and in the optimizer."""

@@ -4,13 +4,13 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from shardplan.config import Config
 from shardplan.graph.sizes import BATCH
 from shardplan.program.decisions import Decisions
 from shardplan.program.draw import Requirements
-from shardplan.solve.bounds import Bounds
+from shardplan.solve.bounds import Bounds, Pruned
 from shardplan.solve.floor import least_memory
 from shardplan.solve.model import Model, Outcome
 from shardplan.solve.pins import ImpossiblePinError, Pins, required_strategies
@@ -26,6 +26,8 @@ TOLERANCE = 0.005
 """A candidate is skipped unless it could beat the best plan by this much."""
 _EFFORT = 12.0
 """CP-SAT's deterministic seconds for a whole search, at `search.effort = 1`."""
+_EFFORT_PER_STRATEGY = 3e-5
+_EFFORT_PER_CHOICE = 1e-4
 _EFFORT_PER_PROOF = 1.0
 _SLACKS = (1.5, math.inf)
 _MOST_VARIABLES = 5000
@@ -33,6 +35,8 @@ _MOST_VARIABLES = 5000
 _CLEAR_LEAD = 1.03
 _MARGIN = 0.002
 _SLACKS_WHEN_SHRINKING = (4, 1.2)
+_ROOMY = 0.8
+"""A plan that uses less than this share of the limit would gain nothing from more."""
 _CORRECTIONS = 3
 
 
@@ -124,7 +128,9 @@ class Search:
         return Space(factored, pricer, count, self._required(mesh, count))
 
     def _run(self, ladders: Sequence[Ladder]) -> None:
-        self._best_first(ladders)
+        # The first mesh is the simplest. Its plan comes quickly, and narrows the others.
+        self._best_first(ladders[:1])
+        self._best_first(ladders[1:])
         if not (self.best and self.best.fits):
             self._progress("Looking for the plan that needs least memory")
             for ladder in ladders:
@@ -139,6 +145,7 @@ class Search:
             space = ladder[0]()
             mesh, count = list(space.pricer.mesh), space.micro_batches
             self._progress(f"Searching: mesh {mesh}, {count} micro-batches")
+            self._spent += _EFFORT_PER_STRATEGY * sum(map(len, space.strategies.values()))
             if least_memory(space) > self._limit:
                 yield from climb(ladder[1:]) if ladder[1:] else [math.inf]
                 return
@@ -158,14 +165,30 @@ class Search:
                 heapq.heappush(waiting, (max(least, bound), next(order), candidate))
         if waiting:
             self.exhausted |= waiting[0][0] < self._cutoff
-            self.bound = min(self.bound, waiting[0][0])
+            self.bound = min(self.bound, waiting[0][0] or self._arithmetic_s)
+
+    @cached_property
+    def _arithmetic_s(self) -> float:
+        """A bound for meshes that were never looked at: every heavy op, shared out perfectly."""
+        cluster, setting = self._setting.config.cluster, self._setting
+        factored, pricer = setting.factorings.on((1,)), setting.pricer((1,), 1)
+        heavy = [factored.signatures[index] for index in sorted(factored.training_nodes)]
+        costs = [pricer.op(signature.strategy({})) for signature in heavy if signature.rule.heavy]
+        return sum(cost.seconds for cost in costs) / cluster.devices
 
     def _examine(self, bounds: Bounds) -> Iterator[float]:
         """Offers a space's best plans, and yields better bounds, each at more cost."""
         # Looking near the bound first gives a smaller model, and usually the answer.
         for slack in _SLACKS:
             reach = min(bounds.seconds * slack, self._to_beat)
-            if model := self._model(bounds, reach):
+            pruned = bounds.prune(reach)
+            if (
+                math.isfinite(self._to_beat)
+                and pruned.size * _EFFORT_PER_CHOICE > self._effort_left
+            ):
+                self.exhausted = True
+                return
+            if model := self._model(bounds, pruned):
                 for bound in self._solve(model, reach):
                     yield min(bound, reach)
             else:
@@ -173,8 +196,7 @@ class Search:
             if reach >= self._to_beat:
                 return
 
-    def _model(self, bounds: Bounds, reach: float) -> Model | None:
-        pruned = bounds.prune(reach)
+    def _model(self, bounds: Bounds, pruned: Pruned) -> Model | None:
         if not all(pruned.options):
             return None
         return Model(bounds.space, pruned, bounds.seconds, self._setting.host_limit)
@@ -221,7 +243,7 @@ class Search:
                 too_much, limit = outcome.peak, outcome.peak + min(spare, 0) - margin
             else:
                 raised = min(outcome.peak + spare, too_much) - margin
-                if raised < limit + 5 * margin:
+                if raised < limit + 5 * margin or outcome.peak < _ROOMY * limit:
                     return
                 limit = raised
             problem = model.problem(limit)
@@ -257,7 +279,7 @@ class Search:
         for space in dict.fromkeys([*with_rows[-1:], spaces[-1]]):
             bounds = Bounds(space, math.inf)
             for slack in _SLACKS_WHEN_SHRINKING:
-                model = self._model(bounds, bounds.seconds * slack)
+                model = self._model(bounds, bounds.prune(bounds.seconds * slack))
                 problem = model and model.problem(None)
                 if model and problem and (outcome := self._rounded(model, problem, relax(problem))):
                     self.offer(priced := self._setting.price(outcome.decisions))

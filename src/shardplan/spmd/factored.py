@@ -16,6 +16,7 @@ from shardplan.spmd.signature import Factors, Signature
 
 Atom = tuple[int, int]
 """A value, and the number of one of its atoms."""
+_segments_of = lru_cache(maxsize=4)(find_segments)
 
 
 class Factored:
@@ -42,7 +43,7 @@ class Factored:
         kinds: dict[Hashable, int] = {}
         return [
             replace(segment, kind=kinds.setdefault((segment.kind, *self._layouts(segment)), i))
-            for i, segment in enumerate(find_segments(self.graph))
+            for i, segment in enumerate(_segments_of(self.graph))
         ]
 
     def segment_of(self, index: int) -> Segment:

@@ -15,6 +15,7 @@ from shardplan.trace.calls import Call, bind, map_result, run
 from shardplan.trace.guards import harmless_tests, is_about_layout
 from shardplan.trace.traced import Meta, Traced, Untraceable
 
+_MANY_CALLS = 300
 _RECURRENT = {f"aten.{cell}.input" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
 
@@ -45,6 +46,9 @@ class Inference:
         key = callee, tuple(map(_argument_key, leaves(_marked(list(args.values()))))), *inputs
         if key in self._calls:
             return self._calls[key]
+        if len(self._calls) == _MANY_CALLS:
+            # Where few calls are alike, torch's own cache takes longer than the inference.
+            self.symbols.fake_mode.cache_enabled = False
         fakes = [meta.fake for meta in inputs]
         with self._faking(), torch.enable_grad():
             # Equal inputs share one fake tensor, which would hide which of them a result views.

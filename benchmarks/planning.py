@@ -1,0 +1,193 @@
+"""Prints the tables of docs/benchmarks.md: how long planning takes, and how good its plans are.
+
+Name scenarios or timing groups to run only those; `plans` and `timings` stand for all of either.
+Exits with 1 if a target is missed.
+"""
+
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from scenarios import SCENARIOS, Scenario
+
+from shardplan.config import load_config
+from shardplan.plan.model import Source
+from shardplan.planning import cached_trace
+from shardplan.report.figures import best_recipe
+from shardplan.solve.planner import solve
+from shardplan.solve.search import Search
+from shardplan.solve.setting import Setting
+
+GIVEN_MESH = "search.mesh=[8,8]"
+MOST_BYTES = 1.5e9
+MISSED = []
+
+
+class Run(NamedTuple):
+    seconds: float
+    peak: int
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*names):
+    print()
+    row(*names)
+    print("|---" * len(names) + "|")
+
+
+def judged(name, is_met):
+    MISSED.extend([] if is_met else [name])
+    return "yes" if is_met else "**no**"
+
+
+def timed(*arguments, cache_name=None) -> Run:
+    """A whole process, by the wall clock. Without `cache_name` its cache is empty."""
+    folder = Path(os.environ["XDG_CACHE_HOME"], cache_name or f"cold-{time.time_ns()}")
+    started = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:
+        child = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            env={**os.environ, "XDG_CACHE_HOME": str(folder)},
+            stdout=log,
+            stderr=log,
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(f"{arguments} failed:\n{log.read()}")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Run(time.perf_counter() - started, peak)
+
+
+@cache
+def floor(model) -> Run:
+    return timed(Path(__file__).with_name("floor.py"), Scenario(model).config)
+
+
+@cache
+def planned(model, *overrides, cache_name=None) -> Run:
+    output = Path(os.environ["XDG_CACHE_HOME"], "plan.json")
+    command = ["-m", "shardplan.cli.main", "plan", Scenario(model).config, "-o", output, "--fresh"]
+    return timed(*command, *(f"--set={each}" for each in overrides), cache_name=cache_name)
+
+
+def timing(name, run, against, times):
+    ratio = run.seconds / against.seconds
+    is_met = ratio <= times and run.peak < MOST_BYTES
+    figures = f"{run.seconds:.1f} s", f"{run.peak / 1e9:.2f} GB", f"{against.seconds:.1f} s"
+    row(name, *figures, f"{ratio:.2f}×", f"{times:.2g}×", judged(name, is_met))
+
+
+def cold_8b():
+    return planned("llama3-8b", GIVEN_MESH, cache_name="8b")
+
+
+def time_8b():
+    timing("8B on 64, cold, mesh given", cold_8b(), floor("llama3-8b"), 1.3)
+    timing("8B on 64, cold, full search", planned("llama3-8b"), floor("llama3-8b"), 2)
+    warm = planned("llama3-8b", GIVEN_MESH, "cluster.device=a100-80gb", cache_name="8b")
+    timing("8B on 64 A100s, warm, mesh given", warm, floor("llama3-8b"), 1 / 3)
+
+
+def time_405b():
+    timing("405B on 16,384, cold, full search", planned("llama3-405b"), floor("llama3-405b"), 2)
+    staged = planned("llama3-405b", "search.pipeline_stages=auto")
+    timing("the same, with pipeline stages searched", staged, floor("llama3-405b"), 3)
+
+
+def time_depth():
+    deep = planned("llama3-8b", GIVEN_MESH, "model.args.num_hidden_layers=320")
+    timing("8B with 320 layers, against 32", deep, cold_8b(), 10)
+
+
+def time_irregular():
+    timing("2,000 ops and no repeats, against two minutes", planned("irregular"), Run(120, 0), 1)
+
+
+TIMINGS = {
+    "time-8b": time_8b,
+    "time-405b": time_405b,
+    "time-depth": time_depth,
+    "time-irregular": time_irregular,
+}
+
+
+def sharding_first(setting: Setting, plan) -> Iterator[float]:
+    """Layouts, storage and micro-batches are chosen under a fixed policy, on the joint plan's
+    mesh. What to recompute and offload is then searched for them."""
+    setting = (plan.loss_chunks > 1 and setting.with_chunks(plan.loss_chunks)) or setting
+    for policy in ("none", "full"):
+        fixed = setting.config.search.model_copy(update={"recompute": policy, "offload": False})
+        config = setting.config.model_copy(update={"search": fixed})
+        first = Search(Setting(config, setting.trace), {}, lambda _: None)
+        first.over_meshes([tuple(plan.mesh.shape)])
+        if first.best:
+            second = Search(setting, {}, lambda _: None)
+            second.offer(setting.price(first.best.decisions))
+            second.over_schedules([replace(first.best.decisions, fates={})])
+            if second.best.fits:
+                yield second.best.seconds
+
+
+def plan_scenario(name, scenario):
+    """Prints its row, and returns its gain over the best baseline."""
+    loaded = load_config(scenario.config, scenario.overrides)
+    with cached_trace(loaded, lambda _: None) as entry:
+        setting, started = Setting(loaded.config, entry.trace, entry.aliases), time.process_time()
+        plan = solve(setting, Source(config=scenario.config.name))
+        spent = time.process_time() - started
+        in_turn = min(sharding_first(setting, plan), default=None)
+    seconds, rival, cluster = plan.estimate.step_time_s, best_recipe(plan), loaded.config.cluster
+    gain = rival and rival.step_time_s / seconds
+    is_met = plan.solver.gap <= (0.01 if scenario.is_transformer else 0.05) and (gain or 1) >= 1
+    row(
+        name + " \\*" * scenario.is_hard,
+        f"{cluster.devices:,} × {cluster.device}",
+        "×".join(map(str, plan.mesh.shape)),
+        f"{seconds:.2f} s",
+        f"{plan.solver.gap:.1%}",
+        rival.name if rival else "none fits",
+        f"{gain:.2f}×" if gain else "",
+        f"{in_turn / seconds:.2f}×" if in_turn else "does not fit",
+        f"{spent:.0f} s",
+        judged(name, is_met),
+    )
+    return gain
+
+
+def main(names):
+    groups = {"timings": list(TIMINGS), "plans": list(SCENARIOS)}
+    names = [each for name in names or groups for each in groups.get(name, [name])]
+    if unknown := [name for name in names if name not in TIMINGS | SCENARIOS]:
+        sys.exit(f"No {unknown[0]}. Choose from: {' '.join(groups | TIMINGS | SCENARIOS)}")
+    # A child's peak memory starts from its parent's, so these come before torch is loaded here.
+    if timings := [TIMINGS[name] for name in names if name in TIMINGS]:
+        header("`plan`", "time", "peak memory", "floor", "ratio", "target", "met")
+        for each in timings:
+            each()
+    if scenarios := {name: SCENARIOS[name] for name in names if name in SCENARIOS}:
+        gains_over = "best baseline", "gain (estimated)", "over sharding first (estimated)"
+        header("scenario", "cluster", "mesh", "step", "gap", *gains_over, "search", "met")
+        gains = [(each, plan_scenario(name, each)) for name, each in scenarios.items()]
+        if hard := [gain for each, gain in gains if each.is_hard and gain]:
+            mean = math.prod(hard) ** (1 / len(hard))
+            print(f"\n\\* Tight memory or a slow network. Geometric mean gain: {mean:.2f}×.")
+    if MISSED:
+        sys.exit(f"Missed: {'; '.join(MISSED)}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        main(sys.argv[1:])
