@@ -16,7 +16,7 @@ COMPILED = {"compile": True}
 
 
 def gated(mesh=(1,), dropout=0.0, **sections):
-    model = {"factory": "compiled_models.py:Gated", "inputs": "compiled_models.py:sequences"}
+    model = {"factory": "speed_models.py:Gated", "inputs": "speed_models.py:sequences"}
     sections = {"batch": {"seq_len": 96, "micro_batches": 1}, "train": COMPILED, **sections}
     return factory_config("", "", mesh, 4, {"dropout": dropout}, model=model, **sections)
 

@@ -1,5 +1,6 @@
 """Every use of torch's private API, so that a new release has one place to break."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -375,3 +376,33 @@ def pipeline_schedule(stages: Sequence[ScheduledStage], micro_batches: int) -> C
         schedule.step(target=torch.empty(micro_batches, 0), return_outputs=False)
 
     return step
+
+
+def shard_of(tensor: Any) -> torch.Tensor:
+    """A DTensor's own part, outside autograd. `to_local` takes twenty times as long."""
+    return tensor._local_tensor
+
+
+def sharded_like(like: Any, shard: torch.Tensor) -> Any:
+    """`DTensor.from_local`, without working out again how `like` is laid out."""
+    return type(like)(shard, like._spec, requires_grad=False)
+
+
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor shares the storage. The storage's Python object counts as one."""
+    return torch._C._storage_Use_Count(storage_id(tensor)) <= 2
+
+
+def convert_adam_operands(optimizer: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Have an Adam compute on `convert` of each parameter, gradient and moment."""
+    if "_init_group" in vars(optimizer):
+        return
+    gather, owner = type(optimizer)._init_group, weakref.proxy(optimizer)
+
+    def converted(group: Any, *lists: list[torch.Tensor]) -> Any:
+        result = gather(owner, group, *lists)
+        for tensors in () if group["differentiable"] else lists:
+            tensors[:] = map(convert, tensors)
+        return result
+
+    optimizer._init_group = converted

@@ -298,40 +298,46 @@ class Device:
 
     def _start(self, buckets: list[BucketCost]) -> list[Transfer]:
         for bucket in buckets:
-            self.memory["gathered"] += bucket.in_flight
+            self.memory["gathered"] += bucket.gathered
             self.reach(temporary=bucket.gathered * self._pricer.on_gloo)
         return self.count(transfer for bucket in buckets for transfer in bucket.gather)
 
     def _receive(self, span: Span, buckets: list[BucketCost]) -> None:
         for bucket in buckets:
-            self.memory["gathered"] += bucket.copy + bucket.gathered - bucket.in_flight
+            self.memory["gathered"] += bucket.copy
             self.reach(temporary=2 * max((each.nbytes for each in bucket.fetches), default=0))
             self.memory["gathered"] -= bucket.gathered
             self._block(span, bucket.fetch_s, bucket.fetches)
 
     def _collect(self, flight: Flight, k: int) -> None:
         """Copy a stage's gradients into their buckets, and start to reduce those that are due."""
-        live, on_gloo = sum(flight.gradients.values()), self._pricer.on_gloo
+        live = sum(flight.gradients.values())
         for each in self._buckets[k]:
             bucket = each.bucket
             if flight.first or bucket.reduces_every_time:
                 self.memory["gradients"] += each.unreduced
-            self.reach(temporary=live + 2 * max((t.nbytes for t in each.collects), default=0))
+            raw = sum(
+                flight.gradients.pop(self._stages[k].inputs[m.slot], 0) for m in bucket.members
+            )
+            # In place, the raw gradients are themselves what is kept, unless they are cast.
+            kept = raw if bucket.in_place and flight.first and raw == each.unreduced else 0
+            self.reach(
+                temporary=live - kept + 2 * max((t.nbytes for t in each.collects), default=0)
+            )
+            live -= raw
             self._block(self.spans[-1], each.collect_s, each.collects)
             if each.scatter and (flight.last or bucket.reduces_every_time):
                 self._scattering.append(each)
-                self.memory["temporary"] += each.unreduced if on_gloo else each.gradient
+                self.memory["temporary"] += each.arriving
                 self.reach(temporary=live)
             elif flight.last:
                 self._sum_replicas(each)
-            for member in bucket.members:
-                live -= flight.gradients.pop(self._stages[k].inputs[member.slot], 0)
 
     def _settle(self, flight: Flight, live: int) -> None:
-        on_gloo = self._pricer.on_gloo
         for each in self._scattering:
-            self.reach(temporary=live + each.gradient * on_gloo)
-            self.memory["temporary"] -= each.unreduced if on_gloo else each.gradient
+            # Several addends are summed into a new tensor.
+            self.reach(temporary=live + each.gradient * (each.arriving > each.gradient))
+            self.memory["temporary"] -= each.arriving
             new = flight.first or not each.bucket.reduces_every_time
             self.memory["gradients"] += each.gradient * new - each.unreduced
             if flight.last:

@@ -42,8 +42,6 @@ class WeightCost:
     gradient: int
     optimizer_state: int
     optimizer_s: float
-    sent: int
-    """Its shard in the compute dtype, if it is gathered."""
     gathered: int
     """Its share of the bucket's gathered buffer."""
     copy: int
@@ -96,7 +94,6 @@ def _weight_cost(pricer: Pricer, kind: TensorType, atoms: Atoms, storage: Storag
         gradient=shard * trained,
         optimizer_state=shard * optimizer.states * trained,
         optimizer_s=pricer.copy_s(shard * optimizer.passes * trained),
-        sent=elements * item * bool(way.axes),
         gathered=base * item * bool(way.axes),
         copy=copy,
         raw_gradient=used * trained,

@@ -1,12 +1,16 @@
 """Groups a segment's parameters, so that each group needs one collective each way."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shardplan.plan.model import Residency
 from shardplan.program.decisions import Route, Storage, route
 from shardplan.program.lower import Program, Stage
 from shardplan.spmd.layout import Atoms, Axes
+
+_WORTH_A_MESSAGE = 2**19
+"""Elements."""
 
 
 class Member(NamedTuple):
@@ -29,6 +33,8 @@ class Bucket:
     """What its ops compute in."""
     trainable: bool
     members: tuple[Member, ...]
+    in_place: bool = False
+    """Whether its gradients are reduced as autograd made them, and not copied into one buffer."""
 
     @property
     def reduces_every_time(self) -> bool:
@@ -36,7 +42,7 @@ class Bucket:
         return self.residency != "accumulated" and bool(self.axes)
 
 
-def buckets_of(program: Program, stage: Stage) -> tuple[Bucket, ...]:
+def buckets_of(program: Program, stage: Stage, on_gloo: bool) -> tuple[Bucket, ...]:
     decisions, factored = program.decisions, program.decisions.factored
     groups: dict[tuple[Axes, Axes, Residency, bool, str, bool], list[Member]] = {}
     for name in stage.parameters:
@@ -63,4 +69,17 @@ def buckets_of(program: Program, stage: Stage) -> tuple[Bucket, ...]:
             kind.differentiable,
         )
         groups.setdefault(key, []).append(Member(slot, kind.shape, atoms, storage, way))  # type: ignore[arg-type]
-    return tuple(Bucket(*key, tuple(members)) for key, members in groups.items())
+    buckets = (Bucket(*key, tuple(members)) for key, members in groups.items())
+    return tuple(part for each in buckets for part in (_for_gloo(each) if on_gloo else [each]))
+
+
+def _for_gloo(bucket: Bucket) -> list[Bucket]:
+    """On a CPU, copying a large gradient costs more than a message of its own."""
+    if bucket.axes or not bucket.trainable or any(m.route.recut for m in bucket.members):
+        return [bucket]
+    if not bucket.replica_axes:
+        return [replace(bucket, in_place=True)]
+    large = [m for m in bucket.members if math.prod(m.shape) >= _WORTH_A_MESSAGE]
+    small = tuple(m for m in bucket.members if m not in large)
+    alone = [replace(bucket, members=(member,), in_place=True) for member in large]
+    return alone + [replace(bucket, members=small)] * bool(small)

@@ -19,8 +19,9 @@ from shardplan.program.buckets import buckets_of
 from shardplan.program.lower import Program
 from shardplan.runtime.codegen import generate
 from shardplan.runtime.frame import Frame, MicroBatch
+from shardplan.runtime.gradients import Gradients, GradientsInPlace, gradients_for
 from shardplan.runtime.host import HostMemory
-from shardplan.runtime.parameters import Gradients, Packing, Weights
+from shardplan.runtime.parameters import Packing, Weights
 from shardplan.runtime.ranks import Ranks
 from shardplan.spmd.layout import group_size, real_axes
 
@@ -46,7 +47,8 @@ class Executable:
         }
         packing = cache(partial(Packing, ranks=ranks))
         self.packings = {
-            k: list(map(packing, buckets_of(program, stage))) for k, stage in self.stages.items()
+            k: list(map(packing, buckets_of(program, stage, ranks.is_gloo)))
+            for k, stage in self.stages.items()
         }
         self.offloads = "offload" in program.decisions.fates.values()
 
@@ -64,11 +66,11 @@ class Step:
         }
         self._held: dict[tuple[int, Packing], Weights] = {}
         self._gradients = {
-            key: Gradients(key[1], members, executable.ranks)
+            key: gradients_for(key[1], members, executable.ranks)
             for key, members in self._parameters.items()
             if key[1].bucket.trainable
         }
-        self._in_flight: list[Gradients] = []
+        self._in_flight: list[Gradients | GradientsInPlace] = []
         self._leaving: Callable[[], None] = lambda: None
 
     def weights(self, k: int, for_the_last_time: bool) -> dict[Packing, Weights]:

@@ -17,7 +17,13 @@ from torch.optim.optimizer import (
 
 from shardplan.errors import InputError
 from shardplan.runtime.stepping import after_step, before_step
-from shardplan.torch_private import FUSED_SGD, NON_FINITE_CHECK, handle_dtensor_op
+from shardplan.torch_private import (
+    FUSED_SGD,
+    NON_FINITE_CHECK,
+    convert_adam_operands,
+    handle_dtensor_op,
+    shard_of,
+)
 
 _REPLACED = "_replaced_by_shardplan"
 _UNSUPPORTED = torch.optim.LBFGS, torch.optim.SparseAdam
@@ -45,11 +51,21 @@ def check_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
         )
 
 
+def _step_on_shards(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Adam updates each element by itself, and DTensor's dispatch would cost more than that."""
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    if is_adam and any(_is_ours(p) for group in optimizer.param_groups for p in group["params"]):
+        convert_adam_operands(
+            optimizer, lambda each: shard_of(each) if isinstance(each, DTensor) else each
+        )
+
+
 @cache
 def _install() -> None:
     register_optimizer_step_pre_hook(check_optimizer)
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)
+    register_optimizer_step_pre_hook(_step_on_shards)
     handle_dtensor_op(NON_FINITE_CHECK, _check_on_all_ranks)
     handle_dtensor_op(torch.ops.aten.linalg_vector_norm.default, _norm_of_norms)
     for op in FUSED_SGD:

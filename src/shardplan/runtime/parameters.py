@@ -1,4 +1,4 @@
-"""Gathers a bucket of parameters for use, and reduces their gradients to where they rest."""
+"""Gathers a bucket of parameters for use."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from shardplan.program.buckets import Bucket, Member
 from shardplan.runtime.collectives import AtomView, Change, Cut, gather, reduce_scatter
 from shardplan.runtime.ranks import Pending, Ranks
 from shardplan.spmd.layout import Layout
+from shardplan.torch_private import shard_of
 
 
 class Packing:
@@ -92,10 +93,12 @@ class Weights:
         packing = self._packing
         if self._ready or self._pending or not packing.bucket.axes:
             return
-        flat = torch.empty(sum(packing.lengths), dtype=self._dtype, device=self._ranks.device)
-        for target, parameter in zip(packing.shards(flat), self._parameters, strict=True):
-            target.copy_(parameter.to_local())
-        self._pending = self._ranks.all_gather(flat, packing.bucket.axes)
+        cut = packing.cuts[0]
+        shape = len(cut.lengths), sum(packing.lengths)
+        flat = torch.empty(shape, dtype=self._dtype, device=self._ranks.device)
+        for target, parameter in zip(packing.shards(flat[cut.own]), self._parameters, strict=True):
+            target.copy_(shard_of(parameter))
+        self._pending = self._ranks.all_gather_in_place(flat, packing.bucket.axes)
 
     @torch.no_grad()
     def get(self) -> list[Tensor]:
@@ -105,7 +108,7 @@ class Weights:
         if self._pending:
             sources, self._pending = self._packing.views(self._pending()), None
         else:
-            sources = [parameter.to_local().detach() for parameter in self._parameters]
+            sources = [shard_of(parameter).detach() for parameter in self._parameters]
         for index, source in enumerate(sources):
             self._unpack(index, source)
         self._ready = True
@@ -124,7 +127,7 @@ class Weights:
             cut = cuts[index]
             shape = [*source.shape[1:]]
             shape[cut.dim] = sum(cut.lengths)
-            for target, part in _matching(cut, self._target(index, shape), source):
+            for target, part in matching(cut, self._target(index, shape), source):
                 target.copy_(part)
         else:
             self._target(index, source.shape).copy_(source)
@@ -146,78 +149,8 @@ class Weights:
         self._ready = False
 
 
-def _matching(cut: Cut, whole: Tensor, stacked: Tensor) -> list[tuple[Tensor, Tensor]]:
+def matching(cut: Cut, whole: Tensor, stacked: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Views of the same elements in a tensor and in the stack of its padded parts."""
     if cut.is_even:
         return [(cut.stacked(whole), stacked)]
     return list(zip(whole.split(cut.lengths, cut.dim), cut.parts(stacked), strict=True))
-
-
-class Gradients:
-    """A bucket's gradients over one step."""
-
-    def __init__(self, packing: Packing, parameters: Sequence[DTensor], ranks: Ranks) -> None:
-        self._packing, self._parameters, self._ranks = packing, parameters, ranks
-        self._unreduced: Tensor | None = None
-        self._total: Tensor | None = None
-        self._scattering: Pending | None = None
-        self._summing: Pending | None = None
-        self._seen: set[int] = set()
-
-    def add(self, grads: Sequence[Tensor | None], last: bool) -> None:
-        packing, bucket = self._packing, self._packing.bucket
-        fresh = self._unreduced is None
-        if self._unreduced is None:
-            ranks = [len(packing.cuts[0].lengths)] if bucket.axes else []
-            filled = all(cut.is_even for cut in packing.cuts) and all(g is not None for g in grads)
-            self._unreduced = (torch.empty if filled else torch.zeros)(
-                (*ranks, sum(packing.lengths)),
-                dtype=self._parameters[0].dtype,
-                device=self._ranks.device,
-            )
-        for index, view in enumerate(packing.views(self._unreduced)):
-            if (grad := grads[index]) is None:
-                continue
-            self._seen.add(index)
-            for _, transpose in reversed(packing.recuts[index]):
-                grad = transpose(grad)
-            pairs = _matching(packing.cuts[index], grad, view) if bucket.axes else [(grad, view)]
-            for part, target in pairs:
-                target.copy_(part) if fresh else target.add_(part)
-        if bucket.axes and (last or bucket.reduces_every_time):
-            self._scattering = self._ranks.reduce_scatter(self._unreduced, bucket.axes)
-            self._unreduced = None
-        elif last:
-            self._total, self._unreduced = self._unreduced, None
-            self._sum_replicas()
-
-    def settle(self, last: bool) -> None:
-        """Wait for the reduce-scatter, and free its input."""
-        if self._scattering:
-            shard, self._scattering = self._scattering(), None
-            self._total = shard if self._total is None else self._total.add_(shard)
-            if last:
-                self._sum_replicas()
-
-    def _sum_replicas(self) -> None:
-        if self._total is not None and (axes := self._packing.bucket.replica_axes):
-            self._summing = self._ranks.all_reduce(self._total, axes)
-
-    def deliver(self) -> None:
-        """Add the step's gradients to each parameter's `grad`."""
-        if self._summing:
-            self._summing()
-        shards = [] if self._total is None else self._packing.shards(self._total)
-        for index in sorted(self._seen):
-            parameter, shard = self._parameters[index], shards[index].contiguous()
-            if parameter.grad is None:
-                parameter.grad = DTensor.from_local(
-                    shard,
-                    parameter.device_mesh,
-                    parameter.placements,
-                    shape=parameter.shape,
-                    stride=parameter.stride(),
-                )
-            else:
-                parameter.grad.to_local().add_(shard)  # type: ignore[attr-defined]
-        self._total, self._summing, self._seen = None, None, set()

@@ -81,6 +81,11 @@ class Ranks(Peers):
         buffers = _bytes(result), _bytes(tensor.contiguous())
         return self._start("all_gather", axes, result, all_gather_single, *buffers)
 
+    def all_gather_in_place(self, stacked: Tensor, axes: Axes) -> Pending:
+        """Fills the other ranks' rows of `stacked`."""
+        buffers = _bytes(stacked), _bytes(stacked[self.position.index(axes)])
+        return self._start("all_gather", axes, stacked, all_gather_single, *buffers)
+
     def all_to_all(self, stacked: Tensor, axes: Axes, kind: str = "all_to_all") -> Pending:
         result = stacked.new_empty(stacked.shape)
         buffers = _bytes(result), _bytes(stacked.contiguous())
@@ -104,6 +109,17 @@ class Ranks(Peers):
         result = stacked.new_empty(stacked.shape[1:])
         buffers = result.view(-1), stacked.contiguous().view(-1)
         return self._start("reduce_scatter", axes, result, reduce_scatter_single, *buffers)
+
+    def reduce_scatter_own_last(self, stacked: Tensor, axes: Axes) -> Pending:
+        """For gloo. This rank's row comes after the others', and so needs no room to arrive in."""
+        counts = [int(rank != self.position.index(axes)) for rank in range(len(stacked))]
+        rows = torch.empty_like(stacked[:-1])
+
+        def exchange(whole: Tensor, **options: Any) -> Any:
+            return dist.all_to_all_single(rows, whole[:-1], counts, counts, **options)
+
+        received = self._start("reduce_scatter", axes, rows, exchange, stacked)
+        return lambda: (received().sum(0) if len(rows) > 1 else received()[0]).add_(stacked[-1])
 
     def all_reduce(self, tensor: Tensor, axes: Axes) -> Pending:
         """Sums a contiguous tensor in place."""

@@ -184,7 +184,8 @@ class Model:
                         ledger[name, transfer.link].add(new_large_bucket, transfer.start_up_s)
                 held = storage.residency != "per_use" and micro_batches > 1
                 unreduced = storage.residency == "accumulated" and micro_batches > 1
-                staging = cost.unreduced * (gloo + (not unreduced)) + cost.gradient * (not gloo)
+                arriving = cost.unreduced - cost.gradient if gloo else cost.gradient
+                staging = cost.unreduced * (not unreduced) + arriving
                 step["optimizer"].add(chosen, count * cost.optimizer_state)
                 for name, size in {
                     "state": cost.shard + cost.optimizer_state,
@@ -193,7 +194,7 @@ class Model:
                     "gradients": cost.unreduced if unreduced else cost.gradient,
                     "weights until backward": cost.copy * (not held and not load.regathered),
                     "regathered": cost.copy * load.regathered,
-                    "prefetched": (cost.gathered + cost.sent) * load.regathered,
+                    "prefetched": cost.gathered * load.regathered,
                     "raw gradients": cost.raw_gradient,
                     "staging": staging * bool(load.scatter),
                 }.items():

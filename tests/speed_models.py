@@ -1,4 +1,4 @@
-"""A model with one run of memory-bound ops, so that compiling it is quick."""
+"""Models for the fast paths: few ops to compile, and gradients that share their memory."""
 
 import torch
 from torch import nn
@@ -26,3 +26,19 @@ class Gated(nn.Module):
 
 def sequences(batch_size, seq_len):
     return {"x": torch.randn(batch_size, seq_len, 16)}
+
+
+class Offsets(nn.Module):
+    """With one row at a time, both offsets and the scaled input get the very same gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Parameter(torch.randn(1, 512, 1024)) for _ in range(2))
+        self.scale = nn.Parameter(torch.randn(1024))
+
+    def forward(self, x):
+        return (x * self.scale + (self.first + self.second)).tanh().mean()
+
+
+def planes(batch_size):
+    return {"x": torch.randn(batch_size, 512, 1024)}
