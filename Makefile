@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SCRIPT := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python
 
-.PHONY: demo test lint format schema plans gate zoo fuzz accuracy sweep op-table bench schedules training
+.PHONY: demo test lint format schema plans gate zoo fuzz accuracy sweep op-table bench schedules speed training
 
 demo: $(INSTALLED)
 	$(BIN)/shardplan plan configs/llama3-8b-64xh100.toml -o out/llama3-8b-64xh100.json
@@ -38,6 +38,11 @@ accuracy: $(INSTALLED)
 	$(SCRIPT) benchmarks/dry_runs.py
 	$(SCRIPT) benchmarks/collectives.py
 	$(SCRIPT) benchmarks/ranking.py
+	$(SCRIPT) benchmarks/published_runs.py --plot docs/published-runs.svg
+
+speed: $(INSTALLED)
+	$(SCRIPT) benchmarks/step_speed.py
+	$(SCRIPT) benchmarks/slow_link.py
 
 bench: $(INSTALLED)
 	$(SCRIPT) benchmarks/planning.py $(ONLY)

@@ -3,9 +3,7 @@
 import copy
 import math
 import re
-from collections import defaultdict
 from functools import lru_cache
-from unittest import mock
 
 import pytest
 from pool import on_ranks
@@ -28,11 +26,13 @@ from shardplan.runtime.compare import (
 )
 from shardplan.solve.planner import solve
 from shardplan.solve.setting import Setting
-from shardplan.trace.tracer import trace as engine_trace
 
 
-def on_mesh(name, mesh, global_size=4, **sections):
-    """A zoo model's config for CPU ranks. With a recipe, `mesh` only gives their number."""
+def on_mesh(name, mesh, global_size=8, **sections):
+    """A zoo model's config for CPU ranks. With a recipe, `mesh` only gives their number.
+
+    Random plans have up to four micro-batches, and one of a single row would be traced anew.
+    """
     cluster = {"devices_per_node": math.prod(mesh), **sections.pop("cluster", {})}
     search = {} if "recipe" in sections else {"mesh": list(mesh)}
     search.update(sections.pop("search", {}))
@@ -82,29 +82,13 @@ def sharded(plan, seed=0, traced=None):
     return shard(copy.deepcopy(model), plan, traced, source.loss), copy.deepcopy(model), source
 
 
-def _retracing_once():
-    """A micro-batch of one row is traced anew, which takes longer than the step. The plans of one
-    comparison are for one model, so they can share that."""
-    known = {}
-
-    def remembered(model, inputs, **options):
-        key = repr((inputs.arguments, inputs.sizes, options["precision"], options["on_cuda"]))
-        if key not in known:
-            known[key] = engine_trace(model, inputs, **options)
-        return known[key]
-
-    return remembered
-
-
 def _compare(plans, traces):
-    retracers = defaultdict(_retracing_once)
     found = []
     for plan, traced in zip(plans, traces, strict=True):
         model, reference, source = sharded(plan, traced=traced)
         batch = source.make_batch(plan.config.batch.global_size, plan.config.batch.seq_len)
         batch = with_equal_counts(model, batch)
-        with mock.patch("shardplan.runtime.engine.trace", retracers[_what_is_traced(plan.config)]):
-            results = sharded_step(model, batch)
+        results = sharded_step(model, batch)
         expected = unsharded_step(reference, reference_batches(model, batch), source.loss)
         found.append(differences(results, expected))
     return found

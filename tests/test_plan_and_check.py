@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -138,7 +139,11 @@ def test_a_refusal_leaves_the_plan_as_it_was(run, setting, status, message):
 
 
 def test_the_same_inputs_give_the_same_bytes_on_any_core_count_and_hash_seed(run):
-    tight = ["--set", "cluster.memory_limit=5 MiB", "--set", "batch.micro_batches=1", "--fresh"]
+    layers = "nn.Sequential(*(nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256)) "
+    layers += "for _ in range(4)))"
+    Path("net.py").write_text(re.sub(r"nn.Sequential\(.*", layers, MODEL))
+    settings = "cluster.memory_limit=24 MiB", "batch.micro_batches=1", "search.offload=false"
+    tight = [*(word for each in settings for word in ("--set", each)), "--fresh"]
     assert run("plan", "net.toml", "-o", str(PLAN), *tight)[0] == 0
     expected = PLAN.read_bytes()
     assert json.loads(expected)["estimate"]["recomputed_flops"] > 0

@@ -199,11 +199,12 @@ class Engine:
     def _variant(self, batch: Batch, sizes: list[dict[str, Any]], with_loss: bool) -> Variant:
         form = self._mode(), repr(batch.arguments)
         variants = self._variants.setdefault((*form, with_loss or not self._loss), [])
-        for variant in [*self._variants.get((*form, True), []), *variants]:
+        known = [*self._variants.get((*form, True), []), *variants]
+        for variant in known:
             if all(map(variant.holds_for, sizes)):
                 break
         else:
-            variant = self._retrace(batch, sizes, with_loss)
+            variant = self._retrace(batch, sizes, with_loss, is_new_form=not known)
             variants.append(variant)
         graph = variant.trace.graph
         fixed = any(
@@ -222,7 +223,9 @@ class Engine:
             )
         return variant
 
-    def _retrace(self, batch: Batch, sizes: list[dict[str, Any]], with_loss: bool) -> Variant:
+    def _retrace(
+        self, batch: Batch, sizes: list[dict[str, Any]], with_loss: bool, is_new_form: bool
+    ) -> Variant:
         example = {name: int(size) for name, size in sizes[-1].items() if name != STEP_BATCH}
         longest = {
             **example,
@@ -232,7 +235,7 @@ class Engine:
         self.is_tracing = True
         try:
             # Tracing at the planned sizes gives a graph that serves the most batches.
-            for attempt in (longest, example):
+            for attempt in (longest, example) if is_new_form else (example,):
                 with self.absent.on_meta():
                     traced = trace(
                         self.model,
@@ -265,7 +268,9 @@ class Engine:
             # Backward must see the value that forward saw.
             tensors[value] = buffer.clone() if name in graph.updates else buffer
         return {
-            value: tensor.detach().to(device, getattr(torch, graph.types[value].dtype))
+            value: tensor.detach().to(
+                device, getattr(torch, graph.types[value].dtype), non_blocking=device.type == "cuda"
+            )
             for value, tensor in tensors.items()
             if graph.consumers.get(value) or value in graph.outputs
         }

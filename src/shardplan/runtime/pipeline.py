@@ -46,15 +46,13 @@ class Post:
         order = self._graph.types[value].order
         return (tensor.permute(order) if order else tensor).contiguous().view(-1)
 
-    def ops(self, op: Any, tensors: Sequence[Tensor], leg: int, tag: int = 0) -> list[dist.P2POp]:
+    def ops(self, op: Any, tensors: Sequence[Tensor], leg: int) -> list[dist.P2POp]:
         ranks, peer = self._ranks, leg % self._ranks.stages
         if op is dist.isend:
             ranks.calls["send", ()] += len(tensors)
             ranks.bytes["send", ()] += sum(tensor.nbytes for tensor in tensors)
         return [
-            dist.P2POp(
-                op, each.view(torch.uint8), group=ranks.stage_group, group_peer=peer, tag=tag
-            )
+            dist.P2POp(op, each.view(torch.uint8), group=ranks.stage_group, group_peer=peer)
             for each in tensors
             if dist.get_backend() != "fake" and each.numel()
         ]
@@ -117,7 +115,7 @@ class _Stage(ScheduledStage):
         tensors = self._outgoing.pop((index, is_forward), [])
         self._in_transit[is_forward, index * self._is_interleaved] = tensors
         target = self.stage_index + (1 if is_forward else -1)
-        return self._post.ops(dist.isend, tensors, target, 2 * target + is_forward)
+        return self._post.ops(dist.isend, tensors, target)
 
     def receives(self, index: int, is_forward: bool) -> list[dist.P2POp]:
         if index >= len(self._inputs):
@@ -127,11 +125,8 @@ class _Stage(ScheduledStage):
             leg.received if is_forward else [v for v in leg.sent if v in self._reaches_gradient]
         )
         buffers = self._arrived[index, is_forward] = {v: post.buffer(v, sizes) for v in values}
-        source, tag = (
-            self.stage_index - (1 if is_forward else -1),
-            2 * self.stage_index + is_forward,
-        )
-        return post.ops(dist.irecv, [post.flat(*pair) for pair in buffers.items()], source, tag)
+        source = self.stage_index - (1 if is_forward else -1)
+        return post.ops(dist.irecv, [post.flat(*pair) for pair in buffers.items()], source)
 
 
 class Pipeline:

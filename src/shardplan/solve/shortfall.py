@@ -48,8 +48,11 @@ def shortfall(setting: Setting, choice: Choice) -> str:
         )
         if applies
     ]
+    verdict = "No plan fits."
+    if choice.exhausted:
+        verdict = "The search ran out of effort, so it is not known whether a plan fits."
     return (
-        f"No plan fits. The smallest found needs {format_bytes(smallest.peak)} per device, "
+        f"{verdict} The smallest found needs {format_bytes(smallest.peak)} per device, "
         f"{format_bytes(smallest.peak - limit)} over the limit of {format_bytes(limit)}.\n"
         f"At its peak it holds: {holders}.\nIt would fit with {', or with '.join(fixes)}."
         + (f"\nThese may help too: {'; '.join(untried)}." if untried else "")

@@ -98,7 +98,7 @@ def _roles(setting: Setting, devices: int) -> Iterator[Roles]:
 
 def tuned_stagings(setting: Setting, options: list[Staging]) -> list[tuple[Staging, Tuned]]:
     """The most promising of `options`, each at its best checkpointing; the best first."""
-    screen, found = _Screen(setting), []
+    screen, found = _Screen(setting), list[tuple[Staging, Tuned]]()
     if len(options) > _SIMULATED:
         options = sorted(options, key=screen.merit)[:_SIMULATED]
     for staging in options:
