@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SCRIPT := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python
 
-.PHONY: demo test lint format schema plans gate zoo fuzz accuracy sweep op-table bench schedules speed training
+.PHONY: demo test lint format schema plans gate zoo fuzz accuracy sweep op-table bench schedules speed split-memory training
 
 demo: $(INSTALLED)
 	$(BIN)/shardplan plan configs/llama3-8b-64xh100.toml -o out/llama3-8b-64xh100.json
@@ -27,7 +27,7 @@ plans: $(INSTALLED)
 	done
 
 zoo: $(INSTALLED)
-	ZOO=all $(SCRIPT) -m pytest tests/test_equivalence.py tests/test_models.py
+	ZOO=all $(SCRIPT) -m pytest tests/test_equivalence.py tests/test_models.py tests/test_parallelism.py
 
 fuzz: $(INSTALLED)
 	DRAWS=1000 $(SCRIPT) -m pytest tests/test_random_graphs.py
@@ -50,6 +50,9 @@ bench: $(INSTALLED)
 schedules: $(INSTALLED)
 	$(SCRIPT) benchmarks/memory_limits.py
 	$(SCRIPT) benchmarks/checkpointing.py
+
+split-memory: $(INSTALLED)
+	$(SCRIPT) benchmarks/split_memory.py
 
 training: $(INSTALLED)
 	$(SCRIPT) benchmarks/load_memory.py

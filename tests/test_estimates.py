@@ -32,7 +32,7 @@ def saved_by(config, kind):
 
 def test_the_declared_device_decides_what_is_saved():
     def gpt2(device):
-        config = on_mesh("gpt2", (1,), cluster={"device": device}, train={"precision": "fp32"})
+        config = on_mesh("gpt2", (1,), 4, cluster={"device": device}, train={"precision": "fp32"})
         args = {**config.model.args, "attn_pdrop": 0.1, "resid_pdrop": 0.1}
         return config.model_copy(update={"model": config.model.model_copy(update={"args": args})})
 

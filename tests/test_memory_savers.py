@@ -27,6 +27,12 @@ def test_a_chunked_loss_matches(name):
     assert_match(*plans)
 
 
+def test_shifted_and_transposed_logits_are_chunked_too():
+    model = {"factory": "sweep.own_samples:Head", "inputs": "sweep.own_samples:labelled_batch"}
+    sections = {"model": model, "batch": {"seq_len": 6}, "search": {"loss_chunks": 3}}
+    assert_match(*(plan_for(factory_config("", "", (2,), 8, **sections), n) for n in range(3)))
+
+
 def wordy(**sections):
     return staged(
         "llama", 1, 1, global_size=32, micro_batches=1, model={"vocab_size": 4096}, **sections

@@ -246,6 +246,22 @@ def mixer_batch(rows: int, length: int | None) -> dict[str, Tensor]:
     return {"x": torch.randn(rows, length, 4)}
 
 
+class Head(nn.Module):
+    """Soft-caps and shifts its logits, and gives the loss their classes as dim 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.project, self.head = nn.Linear(4, 6), nn.Linear(6, 11)
+
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        logits = (self.head(self.project(x)) / 2).tanh() * 2
+        return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], ignore_index=3)
+
+
+def labelled_batch(rows: int, length: int | None) -> dict[str, Tensor]:
+    return {**mixer_batch(rows, length), "labels": whole(rows, length, below=11)}
+
+
 def add_own_samples(sweep: Sweep) -> None:
     torch.manual_seed(0)
     for family in TRACED:
@@ -253,3 +269,4 @@ def add_own_samples(sweep: Sweep) -> None:
     for sample in untraced():
         sweep.add_untraced(sample.function, *sample.args, **sample.kwargs)
     sweep.add_model(Mixer(), mixer_batch, 6)
+    sweep.add_model(Head(), labelled_batch, 6, loss_chunks=3)

@@ -22,6 +22,7 @@ from shardplan.ops.compare import (
     tolerance_for,
 )
 from shardplan.ops.traced_call import TracedCall, run_ops
+from shardplan.program.chunking import chunked
 from shardplan.spmd.registry import BUILT_IN, rule_for, rule_names
 from shardplan.spmd.signature import Strategy
 from shardplan.torch_private import schema
@@ -86,10 +87,13 @@ class Sweep:
         op = Op(str(operator), bound, inputs, outputs, random=is_random)
         self._check_strategies(Comparison(op, tensors, {}, {}))
 
-    def add_model(self, model: nn.Module, make_batch: MakeBatch, seq_len: int | None) -> None:
+    def add_model(
+        self, model: nn.Module, make_batch: MakeBatch, seq_len: int | None, loss_chunks: int = 1
+    ) -> None:
         """Check a graph with symbolic sizes, on another batch size than it was traced with."""
         traced = trace(model, discover_inputs(make_batch, 4, seq_len))
-        graph, batch = traced.graph, tree_leaves(make_batch(5, seq_len), Tensor)
+        graph = chunked(traced.graph, loss_chunks) if loss_chunks > 1 else traced.graph
+        batch = tree_leaves(make_batch(5, seq_len), Tensor)
         values = {
             **{value: batch[name] for name, value in graph.inputs.items()},
             **{value: model.get_parameter(name) for name, value in graph.parameters.items()},

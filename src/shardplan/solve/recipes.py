@@ -115,8 +115,8 @@ class _Cook:
                 pairs = zip(signature.outputs[0], needed.splits, strict=True)
                 tensor = (self.roles.tensor_axis,)
                 splits = {f: axes for f, axes in pairs if f is not None and axes == tensor}
-                given = {factor for factors in signature.inputs for factor in factors}
-                if not signature.rule.heavy and given.issuperset(splits):
+                read = {factor for factors in signature.inputs for factor in factors}
+                if not signature.rule.heavy and read.issuperset(splits):
                     merged = dict(enumerate(strategies[index].splits)) | splits
                     is_valid = signature.allows(merged, self.roles.mesh)
                     strategies[index] = signature.strategy(merged if is_valid else splits)
