@@ -13,7 +13,7 @@ demo: $(INSTALLED)
 	$(BIN)/shardplan apply out/tiny-llama-4cpu.json --steps 20 --data README.md --lr 3e-3
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The committed plans must be current, and no worse than at BASE.
 BASE ?= HEAD^

@@ -141,6 +141,7 @@ def _smaller_settings(plan: Plan) -> list[str]:
         "batch.micro_batches": config.batch.micro_batches,
         "search.mesh": config.search.mesh,
         "search.pin": config.search.pin,
+        "search.pipeline_stages": config.search.pipeline_stages not in (1, 2),
         "recipe": config.recipe,
     }
     settings += [f"{key}=" for key, value in fixed.items() if value]

@@ -22,6 +22,7 @@ def bottleneck(plan: Plan) -> Bottleneck:
         "network": time.network_s,
         "memory": time.recompute_s + time.offload_s,
         "optimizer": time.optimizer_s,
+        "pipeline": time.bubble_s,
     }
     kind = max(overheads, key=overheads.__getitem__)
     share = figures.ratio(overheads[kind], plan.estimate.step_time_s)
@@ -32,14 +33,16 @@ def bottleneck(plan: Plan) -> Bottleneck:
         "network": "communication that computation does not hide takes",
         "memory": "recomputing and offloading activations take",
         "optimizer": "updating the weights takes",
+        "pipeline": "waiting for other stages takes",
     }[kind]
     return Bottleneck(kind, f"{kind}: {what} {percent(share)} of the step{_culprit(plan, kind)}")
 
 
 def _culprit(plan: Plan, kind: str) -> str:
     estimate = plan.estimate
-    if kind == "network" and estimate.collectives:
-        worst = max(estimate.collectives, key=lambda collective: collective.time_s)
+    collectives = [each for each in estimate.collectives if each.axes]
+    if kind == "network" and collectives:
+        worst = max(collectives, key=lambda collective: collective.time_s)
         return (
             f"; the costliest collective is {worst.kind} over "
             f"{layouts.axes_words(plan, worst.axes)}, {format_seconds(worst.time_s)}"

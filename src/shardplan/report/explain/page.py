@@ -40,6 +40,7 @@ def explain_page(plan: Plan) -> str:
             _table(tables.collectives(plan)),
             class_="columns",
         ),
+        *map(_table, tables.stages(plan)),
         _table(tables.recipes(plan)),
         _table(tables.wide_modules(plan, modules)),
         _table(tables.ops(plan, modules)),

@@ -24,7 +24,7 @@ def explain_screen(plan: Plan) -> RenderableType:
     modules = tables.narrow_modules(plan, modules_of(plan))
     return Group(
         labelled([*facts.setting(plan), *facts.schedule(plan)]),
-        titled([modules, tables.collectives(plan), tables.recipes(plan)]),
+        titled([modules, *tables.stages(plan), tables.collectives(plan), tables.recipes(plan)]),
         "",
         costs(plan),
         "",

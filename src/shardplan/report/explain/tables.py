@@ -114,14 +114,15 @@ def _chosen_split(plan: Plan, module: Module, op: str) -> str:
 
 
 def collectives(plan: Plan) -> Section:
-    def link(axes: list[int]) -> str:
+    def over(axes: list[int]) -> str:
         crosses = any(layouts.crosses_nodes(plan, axis) for axis in axes)
-        return "across nodes" if crosses else "inside a node"
+        link = "across nodes" if crosses else "inside a node"
+        return f"{layouts.axes_words(plan, axes)}, {link}" if axes else "pipeline stages"
 
     rows: list[Sequence[Cell]] = [
         (
             collective.kind,
-            f"{layouts.axes_words(plan, collective.axes)}, {link(collective.axes)}",
+            over(collective.axes),
             Figure(collective.count, f"{collective.count:,}"),
             size(collective.bytes),
             seconds(collective.time_s),
@@ -129,6 +130,14 @@ def collectives(plan: Plan) -> Section:
         for collective in sorted(plan.estimate.collectives, key=lambda c: -c.time_s)
     ]
     return Section("Collectives", ["Kind", "Over", "Count", "Bytes", "Time"], rows)
+
+
+def stages(plan: Plan) -> list[Section]:
+    rows: list[Sequence[Cell]] = [
+        (Figure(n, str(n)), each.modules, seconds(each.busy_s), size(each.peak_memory_bytes))
+        for n, each in enumerate(plan.estimate.stages)
+    ]
+    return [Section("Pipeline stages", ["Stage", "Modules", "Busy", "Peak"], rows)] if rows else []
 
 
 def recipes(plan: Plan) -> Section:
