@@ -2,6 +2,7 @@
 
 import math
 
+from shardplan.cost.stage import stage_cost
 from shardplan.errors import InputError
 from shardplan.program.chunking import useful_chunks
 from shardplan.solve.baselines import Tuned, baselines, best_of
@@ -20,6 +21,8 @@ from shardplan.spmd.layout import group_size
 
 _WORTH_A_SEARCH = 0.02
 """The share of a step that must go to waiting or recomputing before more is tried against it."""
+_LARGE_LOSS = 0.05
+"""The share of memory that the loss must take before chunking it is tried."""
 _STAGINGS_SOLVED = 2
 _NEAR_ENOUGH = 1.25
 """A pipelined recipe that is slower than the best plan by more than this is not refined."""
@@ -59,7 +62,11 @@ class Choice:
     def _lacks_memory(self) -> bool:
         if self.best is None or not self.best.fits:
             return True
-        is_full = self.best.peak > 0.75 * self._plain.config.cluster.memory_limit
+        limit = self._plain.config.cluster.memory_limit
+        is_full = (
+            self.best.peak > 0.75 * limit
+            and _loss_bytes(self._plain, self.best) > _LARGE_LOSS * limit
+        )
         return is_full and _share(self.best, "compute_s") < 1 - _WORTH_A_SEARCH
 
     def _unstaged(self, setting: Setting) -> None:
@@ -82,7 +89,8 @@ class Choice:
                 if seed.priced.decisions.pipeline_stages == 1:
                     search.offer(seed.priced)
             search.over_meshes(shapes)
-            best, is_free = search.best, not config.search.mesh and not pins
+            best = search.best
+            is_free = not config.search.mesh and not pins and search.can_afford_three_axes
             if best and is_free and not best.decisions.cuts and _waits_for_network(best):
                 search.over_meshes(
                     refinements(best.decisions.mesh, config.cluster.devices_per_node)
@@ -156,6 +164,14 @@ def loss_settings(setting: Setting) -> tuple[Setting, Setting | None]:
             "head's logits, or something else reads them too, such as label smoothing. Remove it."
         )
     return chunked, None
+
+
+def _loss_bytes(setting: Setting, priced: Priced) -> int:
+    """What the last segment would allocate in forward, were the step one micro-batch."""
+    decisions = priced.decisions
+    pricer = setting.pricer(decisions.mesh, decisions.micro_batches)
+    last = stage_cost(priced.simulation.program.stages[-1].body, pricer)
+    return last.forward_peak * decisions.micro_batches
 
 
 def _share(priced: Priced, part: str) -> float:

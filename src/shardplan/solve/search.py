@@ -28,6 +28,7 @@ _EFFORT = 12.0
 """CP-SAT's deterministic seconds for a whole search, at `search.effort = 1`."""
 _EFFORT_PER_STRATEGY = 3e-5
 _EFFORT_PER_CHOICE = 1e-4
+_PRUNING = 4
 _EFFORT_PER_PROOF = 1.0
 _SLACKS = (1.5, math.inf)
 _MOST_VARIABLES = 5000
@@ -75,6 +76,8 @@ class Search:
         self.bound = math.inf
         """No plan that was not ruled out is faster than this."""
         self.exhausted = False
+        self._largest = 0
+        """The most choices that any candidate's model had."""
 
     def offer(self, priced: Priced) -> None:
         if self.best is None or priced.merit < self.best.merit:
@@ -108,6 +111,11 @@ class Search:
             raise refusals[-1]
         self._run(ladders)
 
+    @property
+    def can_afford_three_axes(self) -> bool:
+        """A third axis makes a model about nine times as large."""
+        return 9 * self._largest * _EFFORT_PER_CHOICE <= _EFFORT * self._effort / 2
+
     def over_schedules(self, layouts: Sequence[Decisions]) -> None:
         """Search only what to recompute and offload, for each of a recipe's micro-batch counts."""
 
@@ -128,9 +136,7 @@ class Search:
         return Space(factored, pricer, count, self._required(mesh, count))
 
     def _run(self, ladders: Sequence[Ladder]) -> None:
-        # The first mesh is the simplest. Its plan comes quickly, and narrows the others.
-        self._best_first(ladders[:1])
-        self._best_first(ladders[1:])
+        self._best_first(ladders)
         if not (self.best and self.best.fits):
             self._progress("Looking for the plan that needs least memory")
             for ladder in ladders:
@@ -145,6 +151,9 @@ class Search:
             space = ladder[0]()
             mesh, count = list(space.pricer.mesh), space.micro_batches
             self._progress(f"Searching: mesh {mesh}, {count} micro-batches")
+            if not self._can_afford(_least_choices(space)):
+                yield self._evenly_shared_s
+                return
             self._spent += _EFFORT_PER_STRATEGY * sum(map(len, space.strategies.values()))
             if least_memory(space) > self._limit:
                 yield from climb(ladder[1:]) if ladder[1:] else [math.inf]
@@ -156,7 +165,12 @@ class Search:
             yield bounds.seconds
             yield from self._examine(bounds)
 
-        waiting += [(0, next(order), climb(ladder)) for ladder in ladders]
+        candidates = list(map(climb, ladders))
+        waiting += [(0, next(order), each) for each in candidates[1:]]
+        # The first mesh is the simplest. Its plan comes quickly, and narrows the others.
+        for first in candidates[:1]:
+            least = max(itertools.islice(first, 2 * (self._effort_left > 0)), default=0)
+            heapq.heappush(waiting, (least, next(order), first))
         while waiting and waiting[0][0] < self._cutoff and self._effort_left > 0:
             least, _, candidate = heapq.heappop(waiting)
             if (bound := next(candidate, None)) is None:
@@ -165,28 +179,26 @@ class Search:
                 heapq.heappush(waiting, (max(least, bound), next(order), candidate))
         if waiting:
             self.exhausted |= waiting[0][0] < self._cutoff
-            self.bound = min(self.bound, waiting[0][0] or self._arithmetic_s)
+            self.bound = min(self.bound, waiting[0][0] or self._evenly_shared_s)
 
     @cached_property
-    def _arithmetic_s(self) -> float:
-        """A bound for meshes that were never looked at: every heavy op, shared out perfectly."""
+    def _evenly_shared_s(self) -> float:
+        """A bound for meshes that were never looked at: every op, shared out perfectly."""
         cluster, setting = self._setting.config.cluster, self._setting
         factored, pricer = setting.factorings.on((1,)), setting.pricer((1,), 1)
-        heavy = [factored.signatures[index] for index in sorted(factored.training_nodes)]
-        costs = [pricer.op(signature.strategy({})) for signature in heavy if signature.rule.heavy]
-        return sum(cost.seconds for cost in costs) / cluster.devices
+        whole = [factored.signatures[i].strategy({}) for i in sorted(factored.training_nodes)]
+        return sum(pricer.op(strategy).seconds for strategy in whole) / cluster.devices
 
     def _examine(self, bounds: Bounds) -> Iterator[float]:
         """Offers a space's best plans, and yields better bounds, each at more cost."""
+        if bounds.seconds >= self._cutoff:
+            return
         # Looking near the bound first gives a smaller model, and usually the answer.
         for slack in _SLACKS:
             reach = min(bounds.seconds * slack, self._to_beat)
             pruned = bounds.prune(reach)
-            if (
-                math.isfinite(self._to_beat)
-                and pruned.size * _EFFORT_PER_CHOICE > self._effort_left
-            ):
-                self.exhausted = True
+            self._largest = max(self._largest, pruned.size)
+            if not self._can_afford(pruned.size):
                 return
             if model := self._model(bounds, pruned):
                 for bound in self._solve(model, reach):
@@ -195,6 +207,14 @@ class Search:
                 yield reach
             if reach >= self._to_beat:
                 return
+
+    def _can_afford(self, choices: int) -> bool:
+        """Whether a model of this size may be built. Any may, until some plan fits."""
+        is_too_large = (
+            math.isfinite(self._to_beat) and choices * _EFFORT_PER_CHOICE > self._effort_left
+        )
+        self.exhausted |= is_too_large
+        return not is_too_large
 
     def _model(self, bounds: Bounds, pruned: Pruned) -> Model | None:
         if not all(pruned.options):
@@ -246,6 +266,8 @@ class Search:
                 if raised < limit + 5 * margin or outcome.peak < _ROOMY * limit:
                     return
                 limit = raised
+            if self._effort_left <= 0 and math.isfinite(self._to_beat):
+                return
             problem = model.problem(limit)
             if exact and exact.values:
                 guide = exact
@@ -286,3 +308,10 @@ class Search:
                     # The model misses what a needless change of layout allocates for a moment.
                     if priced.peak <= outcome.peak * _CLEAR_LEAD:
                         break
+
+
+def _least_choices(space: Space) -> int:
+    """About as many as remain of a space's pairs of options, once the hopeless are ruled out."""
+    uses = ((link, use) for kind in space.kinds for link in kind.links for use in link.uses)
+    ends = [(link.source.group, use.needs.group) for link, use in uses]
+    return sum(space.options[a] * space.options[b] for a, b in ends if a != b) // _PRUNING
