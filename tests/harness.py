@@ -40,7 +40,8 @@ def on_mesh(name, mesh, global_size=8, **sections):
 
 
 def _what_is_traced(config):
-    kept = {"model": True, "batch": True, "train": {"precision"}, "cluster": {"device"}}
+    batch = {"global_size", "seq_len", "masking"}
+    kept = {"model": True, "batch": batch, "train": {"precision"}, "cluster": {"device"}}
     return config.model_dump_json(include=kept)
 
 

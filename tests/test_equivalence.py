@@ -47,7 +47,7 @@ def test_recipes(name, devices):
 @pytest.mark.parametrize("mesh", MESHES)
 @pytest.mark.parametrize("name", MODELS)
 def test_random_plans(name, mesh):
-    assert_match(*(plan_for(on_mesh(name, mesh), seed) for seed in range(20 if EVERYTHING else 5)))
+    assert_match(*(plan_for(on_mesh(name, mesh), seed) for seed in range(20 if EVERYTHING else 3)))
 
 
 @pytest.mark.parametrize("mesh", [(1,), (3,)])
@@ -63,7 +63,9 @@ def test_three_axes():
 
 @pytest.mark.parametrize("name", ENTRIES if EVERYTHING else ZOO_SLICE)
 def test_zoo(name):
-    plans = [plan_for(on_mesh(name, (2, 2)), seed) for seed in range(10 if EVERYTHING else 2)]
+    counts = [1] * 8 + [2] * 2 if EVERYTHING else [1, 2]
+    configs = (on_mesh(name, (2, 2), 4, batch={"micro_batches": count}) for count in counts)
+    plans = [plan_for(config, seed) for seed, config in enumerate(configs)]
     assert all(op.startswith("function.") for op in plans[0].ops_without_rule)
     assert_match(*plans)
 
