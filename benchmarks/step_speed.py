@@ -18,7 +18,7 @@ RIVALS = {
 }
 MOST_MEMORY = 1.05
 # Per width: layers, rows of 128 tokens, and pairs of steps.
-SIZES = {256: (4, 8, 40), 1024: (2, 4, 12)}
+SIZES = {256: (4, 8, 40), 1024: (4, 4, 10)}
 
 
 def main(names: list[str]) -> int:
