@@ -20,6 +20,7 @@ from shardplan.program.lower import Program
 from shardplan.runtime.codegen import generate
 from shardplan.runtime.frame import Frame, MicroBatch
 from shardplan.runtime.gradients import Gradients, GradientsInPlace, gradients_for
+from shardplan.runtime.heap import keep_freed_memory
 from shardplan.runtime.host import HostMemory
 from shardplan.runtime.parameters import Packing, Weights
 from shardplan.runtime.ranks import Ranks
@@ -51,6 +52,8 @@ class Executable:
             for k, stage in self.stages.items()
         }
         self.offloads = "offload" in program.decisions.fates.values()
+        if ranks.is_gloo:
+            keep_freed_memory()
 
 
 class Step:
