@@ -99,3 +99,13 @@ class TiedWords(Lookup):
 def words(batch_size):
     edges = torch.tensor([0, 7, 16_752, 16_753, 20_000, 50_256]).expand(batch_size, -1)
     return {"words": torch.cat([edges, torch.randint(50_257, (batch_size, 3))], 1)}
+
+
+class Grouped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(32, 5 * 8 * 16)
+
+    def forward(self, x):
+        query, key, value = self.project(x).view(-1, 8, 5, 16).split([4, 2, 2], 1)
+        return nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True).mean()

@@ -43,6 +43,13 @@ def test_the_declared_device_decides_what_is_saved():
     assert saved_by(gpt2("cpu"), "scaled_dot_product_attention") > 4 * rows * heads * length**2
 
 
+@pytest.mark.parametrize(("precision", "grouped"), [("bf16-mixed", True), ("fp32", False)])
+def test_heads_stay_grouped_only_where_cuda_has_a_fused_kernel(precision, grouped):
+    sections = {"cluster": {"device": "h100"}, "train": {"precision": precision}}
+    nodes = setting_for(factory_config("Grouped", "narrow", (1,), 8, **sections)).graph.nodes
+    assert [n.op.args["enable_gqa"] for n in nodes if "attention" in n.op.kind] == [grouped]
+
+
 @pytest.mark.parametrize(
     ("precision", "optimizer", "weights", "state"),
     [("fp32", "sgd", 4, 0), ("bf16-mixed", "adamw", 4, 8), ("bf16", "sgd-momentum", 2, 2)],

@@ -11,7 +11,9 @@ from shardplan.errors import InputError
 from shardplan.jobs.steps import Trainer
 from shardplan.plan.model import Schedule
 from shardplan.program.actions import order
+from shardplan.report.sweep import sweep_table
 from shardplan.solve.chain import Chain, Link, Mode
+from shardplan.solve.sweep import sweep_memory
 
 CASES = Path(__file__).parents[2] / "shared/data/rotor_cases.json"
 SMALL = {
@@ -139,6 +141,18 @@ def test_a_deep_chain_trains_in_a_quarter_of_the_memory_of_full_recomputation():
 def test_the_least_memory_of_a_chain_does_not_grow_with_its_depth():
     activation = 2048 * 32 * 4
     assert least_memory(deep_chain(24)) < least_memory(deep_chain(8)) + activation
+
+
+def test_a_sweep_runs_from_the_least_memory_to_the_least_time():
+    config = deep_chain(6)
+    plans = sweep_memory(setting_for(config), lambda _: None)
+    limits = [plan.config.cluster.memory_limit for plan in plans]
+    times = [plan.estimate.step_time_s for plan in plans]
+    assert limits == sorted(set(limits)) and limits[0] == least_memory(config)
+    assert all(plan.estimate.peak_memory_bytes <= n for plan, n in zip(plans, limits, strict=True))
+    assert times == sorted(times, reverse=True) and times[0] > 1.2 * times[-1]
+    assert times[-1] == pytest.approx(plan_for(config).estimate.step_time_s, rel=0.005)
+    assert sweep_table(plans).row_count == len(plans)
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,9 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 def planned_optimizer(
     plan: Plan, parameters: Iterable[Tensor], **options: Any
 ) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    return OPTIMIZERS[plan.config.train.optimizer](trained, **options)
+    # A group may be empty, as on a pipeline stage whose layers are all frozen.
+    groups = [{"params": [parameter for parameter in parameters if parameter.requires_grad]}]
+    return OPTIMIZERS[plan.config.train.optimizer](groups, **options)
 
 
 class Trainer:

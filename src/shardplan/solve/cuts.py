@@ -45,7 +45,7 @@ def cut_points(factored: Factored, legs: int) -> list[int]:
     if len(points) < legs - 1:
         raise UncuttableError(
             f"The model cannot be cut into {legs} pipeline stages, virtual ones included: it has "
-            f"only {len(points) + 1} parts that each begin with weights of their own. Use fewer."
+            f"room for only {len(points) + 1}, as each needs weights of its own. Use fewer."
         )
     return points
 

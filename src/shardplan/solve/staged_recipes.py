@@ -21,8 +21,8 @@ from shardplan.spmd.layout import group_size
 
 _MOST_STAGES = 64
 _VIRTUAL_STAGES = (1, 2, 4)
-_ROW_COUNTS = 4
-"""How many of the smallest micro-batch sizes are tried."""
+_COUNTS_PER_STAGE = (2, 4, 8, 16, 64, math.inf)
+"""Micro-batch counts near these multiples of the stages are tried."""
 _SIMULATED = 8
 
 
@@ -73,7 +73,11 @@ def _stagings(setting: Setting, ranks: int) -> list[Staging]:
         counts = [count for count in setting.micro_batch_counts(roles.mesh) if rows % count == 0]
         for legs in (ranks * each for each in virtual if ranks * each <= parts):
             usable = [count for count in counts if suits(count, ranks, legs)]
-            found += [Staging(roles, count, ranks, legs) for count in usable[-_ROW_COUNTS:]]
+            near = (
+                max((count for count in usable if count <= most * ranks), default=0)
+                for most in _COUNTS_PER_STAGE
+            )
+            found += [Staging(roles, count, ranks, legs) for count in dict.fromkeys(near) if count]
     if not found:
         amount = "a multiple of" if virtual[0] > 1 else "at least"
         why = "Raise batch.global_size, change batch.micro_batches, or use fewer stages."

@@ -13,12 +13,12 @@ _ATTENTION = "aten.scaled_dot_product_attention.default"
 _RESHAPES = ("view", "reshape", "unsqueeze")
 
 
-def simplify(graph: Graph, sizes: Sizes) -> Graph:
-    graph = _restore_attention(graph, sizes)
+def simplify(graph: Graph, sizes: Sizes, on_cuda: bool) -> Graph:
+    graph = _restore_attention(graph, sizes, on_cuda)
     return _unfuse_projections(_index_within_rows(graph))
 
 
-def _restore_attention(graph: Graph, sizes: Sizes) -> Graph:
+def _restore_attention(graph: Graph, sizes: Sizes, on_cuda: bool) -> Graph:
     """While traced, transformers spells out causal and empty masks, and repeats grouped key heads.
     All cost memory, and a mask rules out flash attention."""
     editor = Editor(graph)
@@ -36,8 +36,9 @@ def _restore_attention(graph: Graph, sizes: Sizes) -> Graph:
                 guards.update(pattern.guards)
                 inputs.pop()
         key, value = (_before_repeating_heads(graph, tensor) for tensor in inputs[1:3])
-        # On CUDA, only the flash kernel takes grouped heads, and it takes no mask.
-        if len(inputs) == 3 and key is not None and value is not None:
+        # On CUDA, only the flash kernel takes grouped heads, and it takes no mask or fp32.
+        has_kernel = len(inputs) == 3 and not (on_cuda and node.op.inputs[0].dtype == "float32")
+        if has_kernel and key is not None and value is not None:
             heads = [graph.types[tensor].shape[:2] for tensor in (key, value)]
             if heads[0] == heads[1]:
                 args["enable_gqa"] = True

@@ -1,4 +1,4 @@
-"""Matmuls and convolutions that fake tensors would refuse, or tie to one batch size."""
+"""Matmuls, convolutions and attention, in forms that trace and that have a fast kernel."""
 
 from typing import Any
 
@@ -17,6 +17,22 @@ def _grouped_matmul(recorder: Recorder, op: Any, args: Arguments) -> Any:
     return recorder.kernel(
         "part_of_grouped_mm", source=source, weight=weight, ends=ends, first_row=0, first_group=0
     )
+
+
+@decomposes("scaled_dot_product_attention")
+def _grouped_attention(recorder: Recorder, op: Any, args: Arguments) -> Any:
+    """With fp32 or a mask, CUDA runs grouped heads in quadratic memory, and repeated ones not."""
+    query, has_mask = args["query"], args["attn_mask"] is not None
+    if not (recorder.on_cuda and args["enable_gqa"] and (query.dtype == torch.float32 or has_mask)):
+        return NotImplemented
+
+    def repeated(heads: torch.Tensor) -> torch.Tensor:
+        shape = [*heads.shape]
+        shape[-2:-2] = [query.shape[-3] // heads.shape[-3]]
+        return heads.unsqueeze(-3).expand(shape).reshape(*shape[:-4], query.shape[-3], *shape[-2:])
+
+    plain = {"key": repeated(args["key"]), "value": repeated(args["value"]), "enable_gqa": False}
+    return recorder.record(str(op), op, {**args, **plain})
 
 
 @decomposes("convolution", "conv1d", "conv2d", "conv3d")

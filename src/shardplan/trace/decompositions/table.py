@@ -7,6 +7,8 @@ Arguments = dict[str, Any]
 
 
 class Recorder(Protocol):
+    on_cuda: bool
+
     def record(self, name: str, function: Callable[..., Any], args: Arguments) -> Any: ...
 
     def kernel(self, name: str, **args: Any) -> Any: ...

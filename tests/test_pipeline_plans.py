@@ -1,0 +1,92 @@
+"""Planning pipeline stages: the schedules, the bubbles, the cuts and the refusals."""
+
+import pytest
+import torch
+from harness import factory_config, plan_for, setting_for, with_limit
+from torch.distributed.pipelining import ScheduleInterleaved1F1B
+
+from shardplan.cost.bubbles import LegTimes, finishing_times
+from shardplan.errors import InputError
+from shardplan.program.pipeline import passes
+from shardplan.solve.baselines import best_of
+from shardplan.solve.choice import Choice
+from shardplan.solve.recipes import Roles
+from shardplan.solve.shortfall import shortfall
+from shardplan.torch_private import ScheduledStage
+
+
+@pytest.mark.parametrize(("ranks", "legs", "count"), [(2, 4, 2), (2, 8, 6), (4, 8, 12)])
+def test_the_simulated_order_is_torchs(ranks, legs, count):
+    stages = [ScheduledStage(n, legs, 0, ranks, torch.device("cpu")) for n in range(0, legs, ranks)]
+    for rank, actions in ScheduleInterleaved1F1B(stages, count).pipeline_order.items():
+        theirs = [
+            (a.stage_index, a.microbatch_index, a.computation_type.value == "F")
+            for a in actions
+            if a
+        ]
+        assert list(passes(rank, ranks, legs, count)) == theirs
+
+
+@pytest.mark.parametrize(
+    ("ranks", "legs", "count"), [(4, 4, 4), (4, 4, 103), (4, 8, 8), (2, 8, 64)]
+)
+def test_even_stages_have_the_textbook_bubble(ranks, legs, count):
+    seconds = {
+        (turn, way): 2 - way for turn in ("first", "middle", "last") for way in (True, False)
+    }
+    ends = finishing_times([LegTimes(seconds, {True: 0, False: 0})] * legs, ranks, count)
+    assert max(ends) == pytest.approx(3 * (count * legs / ranks + ranks - 1))
+
+
+def wide_chain(widths=(4096,) * 25, rows=8192, network="100 Gbit/s", **sections):
+    cluster = {
+        "device": "a100-40gb",
+        "nodes": 4,
+        "devices_per_node": 1,
+        "inter_node_bandwidth": network,
+    }
+    sections["search"] = {"mesh": None, **sections.get("search", {})}
+    return factory_config(
+        "Chain", "wide", (1,), rows, {"widths": list(widths)}, cluster=cluster, **sections
+    )
+
+
+def test_stages_are_chosen_on_a_slow_network_and_only_on_request():
+    staged = plan_for(config := wide_chain(search={"pipeline_stages": "auto"}))
+    plain = plan_for(wide_chain())
+    assert plain.pipeline_stages == 1 < staged.pipeline_stages
+    assert staged.estimate.step_time_s < 0.8 * plain.estimate.step_time_s
+    assert staged.estimate.step_time_s <= min(b.step_time_s for b in staged.baselines if b.fits)
+    assert sum(dict(staged.estimate.time).values()) == pytest.approx(
+        staged.estimate.step_time_s, rel=1e-4
+    )
+    assert setting_for(config).repriced(staged).seconds == pytest.approx(
+        staged.estimate.step_time_s, rel=1e-4
+    )
+
+
+def test_cuts_count_a_heavy_last_layer():
+    sections = {"recipe": {"pp": 2, "dp_shard": 2}, "batch": {"micro_batches": 2}}
+    plan = plan_for(wide_chain([4096] * 9 + [4 * 4096], **sections))
+    assert plan.pipeline.cuts in (["layers.6.0.weight"], ["layers.7.0.weight"])
+
+
+@pytest.mark.parametrize(("limit", "fits_in_stages"), [(3 * 2**30, True), (2**30, False)])
+def test_a_shortfall_names_stages_where_they_would_fit(limit, fits_in_stages):
+    setting = setting_for(with_limit(wide_chain(), limit))
+    choice = Choice(setting, {}, print)
+    choice.offer(best_of(setting, [Roles((4,))]).priced)
+    assert not choice.best.fits
+    assert ("pipeline stages" in shortfall(setting, choice)) == fits_in_stages
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"recipe": {"pp": 4}, "batch": {"micro_batches": 2}}, "at least 4 micro-batches"),
+        ({"recipe": {"pp": 4, "virtual_stages": 8}}, "cannot be cut into 32"),
+    ],
+)
+def test_degrees_that_do_not_suit_are_refused(sections, message):
+    with pytest.raises(InputError, match=message):
+        plan_for(wide_chain(**sections))
