@@ -143,6 +143,17 @@ def test_the_least_memory_of_a_chain_does_not_grow_with_its_depth():
     assert least_memory(deep_chain(24)) < least_memory(deep_chain(8)) + activation
 
 
+def test_nesting_never_loses_to_a_data_parallel_recipe_that_nests():
+    def config(**sections):
+        sections |= {"batch": {"micro_batches": 1}, "search": {"offload": False, "mesh": None}}
+        return factory_config("Chain", "narrow", (2,), 4096, {"widths": [32] * 25}, **sections)
+
+    limit = 12 * 2048 * 32 * 4
+    searched = plan_for(with_limit(config(), limit))
+    recipe = plan_for(with_limit(config(recipe={"dp_replicate": 2}), limit))
+    assert searched.estimate.step_time_s <= 1.01 * recipe.estimate.step_time_s
+
+
 def test_a_sweep_runs_from_the_least_memory_to_the_least_time():
     config = deep_chain(6)
     plans = sweep_memory(setting_for(config), lambda _: None)

@@ -4,9 +4,11 @@ import pytest
 import torch
 from harness import factory_config, plan_for, setting_for, with_limit
 from torch.distributed.pipelining import ScheduleInterleaved1F1B
+from zoo import DIRECTORY
 
 from shardplan.cost.bubbles import LegTimes, finishing_times
 from shardplan.errors import InputError
+from shardplan.jobs.dry_run import dry_run
 from shardplan.program.pipeline import passes
 from shardplan.solve.baselines import best_of
 from shardplan.solve.choice import Choice
@@ -90,3 +92,16 @@ def test_a_shortfall_names_stages_where_they_would_fit(limit, fits_in_stages):
 def test_degrees_that_do_not_suit_are_refused(sections, message):
     with pytest.raises(InputError, match=message):
         plan_for(wide_chain(**sections))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_dry_runs_and_repricing_agree_with_stages_and_offloaded_state(seed):
+    search = {"mesh": None, "pipeline_stages": 2, "offload_optimizer": True}
+    widths = {"widths": [32, 96, *[64] * 6, 48]}
+    config = factory_config("Chain", "narrow", (4,), 64, widths, search=search)
+    plan = plan_for(config, seed)
+    report = dry_run(plan, DIRECTORY / "plan.json", print)
+    assert report["collectives_match"]
+    measured, estimated = report["peak_memory_bytes"].values()
+    assert measured <= 1.02 * estimated
+    assert setting_for(config).repriced(plan).peak == estimated

@@ -73,6 +73,11 @@ def train_beside_reference(plan, folder):
             optimizer.zero_grad()
     with pytest.raises(InputError, match="forward_backward"):
         model(**batch)
+    if (last := model.transformer.ln_f.weight) is not None:
+        last.requires_grad_(False)
+    with pytest.raises(InputError, match=r"Rank 1: .*ln_f.weight was frozen"):
+        model.forward_backward(**batch)
+    model.requires_grad_(True)
     with torch.no_grad():
         inputs = {"input_ids": batch["input_ids"]}
         torch.testing.assert_close(model.eval()(**inputs).logits, reference.eval()(**inputs).logits)

@@ -186,12 +186,14 @@ class FreeingFakeMode(FakeTensorMode):
 
 
 @contextmanager
-def fake_process_group(world_size: int) -> Iterator[None]:
-    """Be rank 0 of a group whose collectives do nothing, and take fake tensors."""
+def fake_process_group(world_size: int, rank: int = 0) -> Iterator[None]:
+    """Be one rank of a group whose collectives do nothing, and take fake tensors."""
     import torch.distributed._tools.fake_collectives
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    torch.distributed.init_process_group(
+        "fake", store=FakeStore(), rank=rank, world_size=world_size
+    )
     try:
         yield
     finally:

@@ -144,7 +144,7 @@ def _print_dry_run(report: dict[str, Any]) -> None:
         row: list[Any] = [f"{each['kind']}{each['axes']}"]
         row += [Figure(count, f"{count:,}") for count in each["count"].values()]
         rows.append(row + [Figure(size, format_bytes(size)) for size in each["bytes"].values()])
-    out.print(f"One step of rank 0 of {report['ranks']:,}, on fake tensors.\n")
+    out.print(f"One step of rank {report['rank']} of {report['ranks']:,}, on fake tensors.\n")
     out.print(launching.costs_table(report), "")
     if rows:
         headers = ["collective", "count", "planned", "bytes", "planned"]

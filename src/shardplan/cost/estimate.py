@@ -47,7 +47,7 @@ def estimate(simulation: Simulation, pricer: Pricer) -> Estimate:
     again = count * sum(int(pricer.op(head.strategy({})).forward.flops) for head in heads)
     replays, busiest = simulation.replays, simulation.busiest
     recomputed = math.prod(decisions.mesh) * sum(each.recomputed_flops for each in replays)
-    collectives = _collectives(replays[0].transfers)
+    collectives = _collectives(max(replays, key=lambda each: each.peak.peak).transfers)
     return Estimate(
         cost_model=COST_MODEL,
         step_time_s=simulation.step_time_s,
@@ -88,7 +88,7 @@ def _stages(simulation: Simulation) -> list[StageEstimate]:
 
 def _stretch(names: list[str]) -> str:
     covered = compress_ranges(dict.fromkeys(names))
-    return " to ".join(dict.fromkeys([covered[0], covered[-1]]))
+    return " to ".join(dict.fromkeys([covered[0].split(" to ")[0], covered[-1].split(" to ")[-1]]))
 
 
 def _collectives(transfers: Mapping[Transfer, int]) -> list[Collective]:

@@ -1,5 +1,6 @@
-"""Runs rank 0's lowered step on fake tensors and a fake process group, at any cluster size."""
+"""Runs one rank's lowered step on fake tensors and a fake process group, at any cluster size."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -46,7 +47,9 @@ def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str
     with silenced():
         traced = trace_as_planned(model, plan, source.loss)
     progress("Running one step")
-    with fake_process_group(cluster.devices):
+    peaks = [stage.peak_memory_bytes for stage in plan.estimate.stages] or [0]
+    rank = peaks.index(max(peaks)) * math.prod(plan.mesh.shape)
+    with fake_process_group(cluster.devices, rank):
         ranks = Ranks(tuple(plan.mesh.shape), torch.device("cpu"), plan.pipeline_stages)
         ranks.is_gloo = cluster.is_cpu
         ranks.expert_imbalance = plan.config.train.expert_imbalance
@@ -62,10 +65,10 @@ def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str
     calls, sizes = ranks.calls - engine.label_calls, ranks.bytes - engine.label_bytes
     collectives = _beside_the_plan(plan, calls, sizes)
     pairs = [each[key] for each in collectives for key in ("count", "bytes")]
-    estimated = (plan.estimate.stages[0] if plan.pipeline else plan.estimate).peak_memory_bytes
     return {
+        "rank": rank,
         "ranks": cluster.devices,
-        "peak_memory_bytes": {"measured": peak, "estimated": estimated},
+        "peak_memory_bytes": {"measured": peak, "estimated": plan.estimate.peak_memory_bytes},
         "collectives_match": all(pair["measured"] == pair["estimated"] for pair in pairs),
         "collectives": collectives,
         "label_counts": [
@@ -114,7 +117,7 @@ def _metered_step(engine: Engine, mode: FakeTensorMode) -> int:
                 shard.grad = None if weight.grad is None else local(weight.grad)
             optimizer.step()
 
-        return peak_bytes(step, training_state(engine.model, optimizer))
+        return peak_bytes(step, [*training_state(engine.model, optimizer), *batch.tensors.values()])
 
 
 def _give_fake_shards(engine: Engine) -> None:

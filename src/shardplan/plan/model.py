@@ -142,8 +142,8 @@ class Time(Record):
 
 
 class Collective(Record):
-    """All collectives of one kind over the same axes in one step, on one device of the first
-    pipeline stage."""
+    """All collectives of one kind over the same axes in one step, on one device of the pipeline
+    stage with the highest peak."""
 
     kind: CollectiveKind
     axes: list[NonNegativeInt]

@@ -113,7 +113,7 @@ class Program:
     @cached_property
     def homes(self) -> dict[str, list[int]]:
         """The pipeline stages that hold each parameter."""
-        count, names = self.decisions.pipeline_stages, self.decisions.parameters
+        count, names = self.decisions.pipeline_stages, self.decisions.factored.graph.parameters
         users: dict[str, set[int]] = {name: set() for name in names}
         for number, leg in enumerate(self.legs):
             for name in (name for k in leg.stages for name in self.stages[k].parameters):

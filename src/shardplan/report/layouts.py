@@ -34,6 +34,8 @@ def crosses_nodes(plan: Plan, axis: int) -> bool:
 def axis_words(plan: Plan, axis: int) -> str:
     """Such as "data, across nodes"."""
     mesh = plan.mesh
+    if mesh.shape[axis] == 1:
+        return "nothing to split"
     uses = ["data"] * (axis in mesh.data_axes)
     uses += ["context"] * (axis in mesh.context_axes)
     uses = [*(uses or [_use_by_ops(plan, axis)]), *["expert"] * (axis in mesh.expert_axes)]

@@ -17,7 +17,10 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "tokens/s": ("tokens_per_s", "{:,.0f}".format),
     "samples/s": ("samples_per_s", "{:,.1f}".format),
     "MFU": ("mfu", "{:.0%}".format),
-    "cost/1000 steps": ("cost_per_1000_steps", "{:,.2f}".format),
+    "cost/1000 steps": (
+        "cost_per_1000_steps",
+        lambda cost: f"{cost:,.2f}" if cost >= 1 else f"{cost:.3g}",
+    ),
 }
 
 

@@ -44,9 +44,12 @@ class BatchRules:
     ranks: Ranks
     pad_token: int
 
-    def agree(self, given: Mapping[str, Any], most_rows: int, mode: object) -> Batch:
-        """`mode` is whatever else must be the same on all ranks."""
-        problem, lengths, arguments, tensors = None, dict[str, int](), {}, {}
+    def agree(
+        self, given: Mapping[str, Any], most_rows: int, mode: object, problem: str | None
+    ) -> Batch:
+        """`mode` is whatever else must be the same on all ranks, and `problem` a fault that this
+        rank has already found."""
+        lengths, arguments, tensors = dict[str, int](), {}, {}
         try:
             given = self._without_idle_masks(given)
             tensors = tree_leaves(given, Tensor)

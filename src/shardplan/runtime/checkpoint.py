@@ -237,8 +237,7 @@ def _state_to_fill(
     for name, parameter in (item for group in groups for item in group.items()):
         state = dict(saved["whole"][name])
         for key, dtype in saved["sharded"][name].items():
-            state[key] = torch.empty_like(parameter.detach(), dtype=dtype)
-            park(parameter, state[key])
+            state[key] = park(parameter, torch.empty_like(parameter.detach(), dtype=dtype))
             tensors[f"optimizer{index}.{name}.{key}"] = state[key]
         if state:
             states[name] = state

@@ -175,22 +175,25 @@ class Engine:
         return bind(self.plan, factored, strict=strict)
 
     def _agree(self, given: Mapping[str, Any], most_rows: int) -> Batch:
+        mode = "train" if self.model.training else "eval", torch.is_grad_enabled()
+        return self._rules.agree(given, most_rows, mode, self._misused_parameter())
+
+    def _misused_parameter(self) -> str | None:
         if hooked := [name for name, p in self._parameters.items() if has_backward_hooks(p)]:
-            raise InputError(
+            return (
                 f"{hooked[0]} has a gradient hook, which a sharded run never calls. Do the hook's "
                 "work on .grad after the backward pass."
             )
-        training = "train" if self.model.training else "eval"
-        return self._rules.agree(given, most_rows, (training, torch.is_grad_enabled()))
+        if self.ranks.stages > 1 and (changed := self._mode()[1]):
+            return (
+                f"{changed[0]} was frozen or unfrozen after apply, which the other pipeline stages "
+                "cannot know. Do that before apply, and in the config's model.transform."
+            )
+        return None
 
     def _mode(self) -> tuple[tuple[bool, ...], tuple[str, ...]]:
         planned = self._trainable
         changed = tuple([n for n, p in self._parameters.items() if p.requires_grad != planned[n]])
-        if changed and self.ranks.stages > 1:
-            raise InputError(
-                f"{changed[0]} was frozen or unfrozen after apply, which the other pipeline stages "
-                "cannot know. Do that before apply, and in the config's model.transform."
-            )
         return tuple([module.training for module in self._modules]), changed
 
     def _sizes(self, batch: Batch, shares: list[int]) -> dict[str, Any]:

@@ -22,29 +22,38 @@ def is_parked(state: Tensor) -> bool:
 
 
 @torch.no_grad()
-def park(parameter: Tensor, state: Tensor) -> None:
-    """Move one of a parameter's state tensors to the host, if that is where it belongs."""
+def park(parameter: Tensor, state: Tensor) -> Tensor:
+    """One of a parameter's state tensors, on the host if that is where it belongs."""
     host: HostMemory | None = getattr(parameter, _HOST, None)
     if host is None or is_parked(state) or state.shape != parameter.shape or not state.dim():
-        return
-    shard = _shard(state)
-    if not hasattr(state, _SPACE):
-        setattr(state, _SPACE, host.borrow(shard.nbytes).view(shard.dtype).view(shard.shape))
-    host.link.copy(getattr(state, _SPACE), shard)()
+        return state
+    shard, space = _shard(state), getattr(state, _SPACE, None)
+    if space is None:
+        space = host.borrow(shard.nbytes).view(shard.dtype).view(shard.shape)
+    host.link.copy(space, shard)()
     if shard.is_cuda:
         torch.cuda.current_stream(shard.device).synchronize()  # The script may read it at once.
-    shard.data = getattr(state, _SPACE)
-    setattr(state, _AWAY, True)
+    return _moved(state, space, space)
 
 
 @torch.no_grad()
-def fetch(parameter: Tensor, state: Tensor) -> None:
-    if is_parked(state):
-        shard = _shard(state)
-        resident = torch.empty(shard.shape, dtype=shard.dtype, device=parameter.device)
-        getattr(parameter, _HOST).link.copy(resident, shard)()
-        shard.data = resident
-        setattr(state, _AWAY, False)
+def fetch(parameter: Tensor, state: Tensor) -> Tensor:
+    if not is_parked(state):
+        return state
+    space = getattr(state, _SPACE)
+    resident = torch.empty(space.shape, dtype=space.dtype, device=parameter.device)
+    getattr(parameter, _HOST).link.copy(resident, space)()
+    return _moved(state, resident, space)
+
+
+def _moved(state: Tensor, data: Tensor, space: Tensor) -> Tensor:
+    if isinstance(state, DTensor):
+        state.to_local().data = data  # A new DTensor would move it to the mesh's device.
+    else:
+        state = data.view(data.shape)
+    setattr(state, _SPACE, space)
+    setattr(state, _AWAY, data is space)
+    return state
 
 
 def _shard(state: Tensor) -> Tensor:

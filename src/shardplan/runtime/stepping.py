@@ -83,8 +83,9 @@ def _update_whole(
 
 
 def _move_state(
-    move: Callable[[Tensor, Tensor], None], optimizer: optim.Optimizer, parameter: Tensor
+    move: Callable[[Tensor, Tensor], Tensor], optimizer: optim.Optimizer, parameter: Tensor
 ) -> None:
-    for state in optimizer.state.get(parameter, {}).values():
-        if isinstance(state, Tensor):
-            move(parameter, state)
+    states = optimizer.state.get(parameter, {})
+    for key in states:
+        if isinstance(states[key], Tensor):
+            states[key] = move(parameter, states[key])

@@ -23,6 +23,7 @@ _WORTH_A_SEARCH = 0.02
 """The share of a step that must go to waiting or recomputing before more is tried against it."""
 _LARGE_LOSS = 0.05
 """The share of memory that the loss must take before chunking it is tried."""
+_RECIPES_NESTED = 2
 _STAGINGS_SOLVED = 2
 _NEAR_ENOUGH = 1.25
 """A pipelined recipe that is slower than the best plan by more than this is not refined."""
@@ -70,38 +71,48 @@ class Choice:
         return is_full and _share(self.best, "compute_s") < 1 - _WORTH_A_SEARCH
 
     def _unstaged(self, setting: Setting) -> None:
-        config, pins, search = (
-            setting.config,
-            self._pins,
-            Search(setting, self._pins, self._progress),
-        )
+        config, search = setting.config, Search(setting, self._pins, self._progress)
+        seeds = self._seeds(setting)
         if self.best and self.best.fits:
             search.offer(self.best)
         if config.recipe:
             _search_recipe(setting, search)
         else:
-            shapes, seeds = meshes(config), list[Tuned | None](self.tuned.values())
-            if config.search.mesh:
-                seeds = [best_of(setting, recipes_on(shapes[0]))]
-            elif setting is not self._plain and config.search.loss_chunks not in (None, "auto"):
-                seeds = []
-            for seed in () if pins else filter(None, seeds):
-                if seed.priced.decisions.pipeline_stages == 1:
-                    search.offer(seed.priced)
-            search.over_meshes(shapes)
-            best = search.best
-            is_free = not config.search.mesh and not pins and search.can_afford_three_axes
+            for seed in seeds:
+                search.offer(seed)
+            search.over_meshes(meshes(config))
+            best, node = search.best, config.cluster.devices_per_node
+            is_free = not config.search.mesh and not self._pins and search.can_afford_three_axes
             if best and is_free and not best.decisions.cuts and _waits_for_network(best):
-                search.over_meshes(
-                    refinements(best.decisions.mesh, config.cluster.devices_per_node)
-                )
-        self.bound, self.exhausted = (
-            min(self.bound, search.bound),
-            self.exhausted or search.exhausted,
-        )
+                search.over_meshes(refinements(best.decisions.mesh, node))
+        self.bound = min(self.bound, search.bound)
+        self.exhausted |= search.exhausted
         if search.best and search.best is not self.best:
             self.offer(search.best)
             self._nest(setting, search.best)
+            # A flat plan may have bought its memory with slow layouts, which nesting can spare.
+            rivals = sorted(filter(self._lacks_only_activations, seeds), key=lambda s: s.seconds)
+            for seed in rivals[:_RECIPES_NESTED]:
+                if self.best and self.best.fits and _least_nested(seed) < self.best.seconds:
+                    self._nest(setting, seed)
+
+    def _seeds(self, setting: Setting) -> list[Priced]:
+        """The hand recipes that obey the config."""
+        search = setting.config.search
+        if setting.config.recipe or self._pins:
+            return []
+        is_forced = setting is not self._plain and search.loss_chunks not in (None, "auto")
+        tuned = [] if is_forced else [each.priced for each in self.tuned.values()]
+        seeds = [each for each in tuned if not each.decisions.cuts]
+        if not search.mesh:
+            return seeds
+        mesh = tuple(search.mesh)
+        best = best_of(setting, recipes_on(mesh))
+        return [*([best.priced] if best else []), *(s for s in seeds if s.decisions.mesh == mesh)]
+
+    def _lacks_only_activations(self, priced: Priced) -> bool:
+        rest = priced.peak - priced.simulation.peak.memory["activations"]
+        return not priced.fits and rest < self._plain.config.cluster.memory_limit
 
     def _nest(self, setting: Setting, flat: Priced) -> None:
         pays = _share(flat, "recompute_s") + _share(flat, "host_wait_s") > _WORTH_A_SEARCH
@@ -177,6 +188,11 @@ def _loss_bytes(setting: Setting, priced: Priced) -> int:
 def _share(priced: Priced, part: str) -> float:
     spans = priced.simulation.spans
     return float(sum(getattr(span, part) * span.repeats for span in spans)) / priced.seconds
+
+
+def _least_nested(priced: Priced) -> float:
+    """Roughly: nesting runs the forward pass once more, which is a third of the computation."""
+    return priced.seconds * (1 - _share(priced, "recompute_s") + _share(priced, "compute_s") / 3)
 
 
 def _waits_for_network(priced: Priced) -> bool:

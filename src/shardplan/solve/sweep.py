@@ -27,8 +27,8 @@ def sweep_memory(setting: Setting, progress: Progress) -> list[Plan]:
         limited = within(limit)
         choice = Choice(limited, pins_of(setting), lambda _: None)
         choice.compare_with_recipes()
-        choice.offer(known and limited.price(known.decisions))
         choice.search()
+        choice.offer(known and limited.price(known.decisions))
         if choice.best is None:
             raise NoPlanFitsError(shortfall(limited, choice))
         return choice.best

@@ -1,14 +1,14 @@
 """Gathers what a plan says about each module, and finds modules by the names that people type."""
 
 import fnmatch
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from shardplan.config.problems import nearest
 from shardplan.errors import InputError
 from shardplan.plan.model import ModuleCost, Plan
-from shardplan.plan.names import Lookup, family
+from shardplan.plan.names import Lookup, compress_ranges, family
 from shardplan.report import layouts
 
 
@@ -59,7 +59,14 @@ def layout_of(plan: Plan, module: Module) -> list[str]:
     """One line for its weight, or one for each parameter by name where they differ."""
     words = layouts.parameter_layouts(plan, module.parameters)
     if len(set(words.values())) > 1:
-        return [f"{name.rpartition('.')[2]}: {layout}" for name, layout in words.items()]
+        alike: dict[tuple[str, str], list[str]] = {}
+        for name, layout in words.items():
+            alike.setdefault((name.rpartition(".")[2], layout), []).append(name)
+        varying = Counter(attribute for attribute, _ in alike)
+        return [
+            f"{', '.join(compress_ranges(names)) if varying[own] > 1 else own}: {layout}"
+            for (own, layout), names in alike.items()
+        ]
     return list(words.values())[:1]
 
 
