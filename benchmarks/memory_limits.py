@@ -17,9 +17,7 @@ LIMITS = 5
 
 
 def main(names):
-    print(
-        "| model | limit, MiB | measured, MiB | recomputed ops | offloaded ops | nested runs | loss chunks |"
-    )
+    print("| model | limit, MiB | measured | recomputed | offloaded | nested runs | loss chunks |")
     print("|---|---|---|---|---|---|---|")
     all_fit = True
     for name in names or MODELS:
