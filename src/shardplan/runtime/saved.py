@@ -79,7 +79,7 @@ class SavedTensors:
         """Keep a tensor that recomputation starts from."""
         self._replay_inputs[number] = self._pack(tensor), tensor.requires_grad
 
-    def track(self, number: int, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def track(self, number: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run an instruction that is not kept, and note the storages that it makes."""
         first = len(self._boxes)
         result = function(*args, **kwargs)

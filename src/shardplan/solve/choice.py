@@ -142,13 +142,13 @@ class Choice:
             self.offer(ranked[0][1].priced)
         distinct = {(s.roles.mesh, *s[1:]): (s, tuned) for s, tuned in reversed(ranked)}
         ordered = sorted(distinct.values(), key=lambda pair: pair[1].priced.merit)
-        refusal, solved = None, 0
+        refusal, solved, is_first = None, 0, setting is self._plain
         for staging, (recipe, *_) in ordered:
             best = self.best
             is_far = (
                 best and best.fits and recipe.fits and recipe.seconds > best.seconds * _NEAR_ENOUGH
             )
-            if solved == _STAGINGS_SOLVED or is_far:
+            if solved == (_STAGINGS_SOLVED if is_first else 1) or is_far:
                 break
             try:
                 found, bound = solve_stages(setting, self._pins, staging, recipe.decisions)
