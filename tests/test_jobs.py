@@ -55,7 +55,7 @@ def _skipped_all_reduce(self, tensor, axes):
 
 
 def _skipped_reduce_scatter(self, stacked, axes):
-    return lambda: stacked[self.position.index(axes)].clone()
+    return lambda: stacked[-1].clone()
 
 
 def _all_reduce_that_only_rank_0_receives(self, tensor, axes):
@@ -76,7 +76,9 @@ def failed_checks(plan, name=None, broken=None):
 
 
 def test_verify_fails_when_a_collective_is_removed():
-    assert "gradients" in failed_checks(usual_plan(), "reduce_scatter", _skipped_reduce_scatter)
+    assert "gradients" in failed_checks(
+        usual_plan(), "reduce_scatter_own_last", _skipped_reduce_scatter
+    )
     replicated = plan_for(tagger_config(recipe={"dp_shard": 1, "dp_replicate": 2}))
     assert not failed_checks(replicated)
     assert "gradients" in failed_checks(replicated, "all_reduce", _skipped_all_reduce)
@@ -87,7 +89,7 @@ def test_verify_fails_when_a_collective_is_removed():
 def test_verify_holds_bf16_to_the_unsharded_error():
     plan = plan_for(tagger_config(train={"precision": "bf16-mixed"}))
     assert not failed_checks(plan)
-    assert "gradients" in failed_checks(plan, "reduce_scatter", _skipped_reduce_scatter)
+    assert "gradients" in failed_checks(plan, "reduce_scatter_own_last", _skipped_reduce_scatter)
 
 
 def test_verify_turns_off_functional_and_attention_dropout():

@@ -15,7 +15,7 @@ from shardplan.solve.recipes import recipe_decisions
 from shardplan.solve.search import TOLERANCE, Progress, Search, meshes, refinements
 from shardplan.solve.setting import Priced, Setting
 from shardplan.solve.space import Space
-from shardplan.solve.staged_recipes import stage_counts, stagings, tuned_stagings
+from shardplan.solve.staged_recipes import Staging, stage_counts, stagings, tuned_stagings
 from shardplan.solve.staged_search import solve_stages
 from shardplan.spmd.layout import group_size
 
@@ -25,6 +25,7 @@ _LARGE_LOSS = 0.05
 """The share of memory that the loss must take before chunking it is tried."""
 _RECIPES_NESTED = 2
 _STAGINGS_SOLVED = 2
+_STAGINGS_KEPT = 3
 _NEAR_ENOUGH = 1.25
 """A pipelined recipe that is slower than the best plan by more than this is not refined."""
 
@@ -37,6 +38,8 @@ class Choice:
         self.exhausted = False
         self.tuned: dict[str, Tuned] = {}
         """The baselines."""
+        self._stagings_that_fit: list[Staging] = []
+        """The best with a plain loss, which are the ones to try with a chunked loss."""
 
     def offer(self, priced: Priced | None) -> None:
         if priced and (self.best is None or priced.merit < self.best.merit):
@@ -135,7 +138,8 @@ class Choice:
         if not counts:
             return
         self._progress("Searching pipelines")
-        ranked = tuned_stagings(setting, stagings(setting, counts))
+        ranked = tuned_stagings(setting, self._stagings_that_fit or stagings(setting, counts))
+        self._stagings_that_fit = [s for s, tuned in ranked[:_STAGINGS_KEPT] if tuned.priced.fits]
         if setting is self._plain:
             self.tuned["Pipeline"] = ranked[0][1]
         if not self._pins:

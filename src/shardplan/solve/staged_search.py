@@ -19,7 +19,7 @@ _GROUPS = 4
 """Neighbouring stages share a solve, so that there are at most this many."""
 _CORRECTIONS = 3
 _MARGIN = 0.003
-_SLACKS = (1.15, 2)
+_SLACKS = (1.08, 2)
 
 
 def solve_stages(
@@ -41,6 +41,7 @@ def solve_stages(
             moved = balanced(best.decisions, pricer, ranks, staging.legs)
             if moved.cuts != cut.cuts:
                 best = min(best, setting.price(moved), key=lambda priced: priced.merit)
+        if best:
             break
     return best, bounds.seconds / ranks * staging.bubble
 
@@ -68,8 +69,8 @@ def _solve_group(
     """Stages from this group on take its solution."""
     portions, allowed = portions_of(lower(cut)), setting.config.cluster.memory_limit
     stages = Stages(portions, [portions[rank] for rank in sorted({group[0], group[-1]})])
-    limit, found = float(allowed), None
-    for _ in range(_CORRECTIONS):
+    limit, found = float(allowed - _held_sends(setting, cut, group)), None
+    for attempt in range(1, _CORRECTIONS + 1):
         problem = model.problem(limit, stages)
         if (solution := round_off(problem, relax(problem)).values) is None:
             break
@@ -80,8 +81,20 @@ def _solve_group(
         )
         if (excess := _peak(found, group) - allowed) <= 0:
             break
-        limit = outcome.peak - excess - _MARGIN * allowed
+        limit = min(limit, outcome.peak) - attempt * (excess + _MARGIN * allowed)
     return found
+
+
+def _held_sends(setting: Setting, cut: Decisions, group: range) -> int:
+    """What an interleaved schedule holds until the step ends, of which the model knows nothing."""
+    if len(cut.cuts) < cut.pipeline_stages:
+        return 0
+    replays = setting.price(cut).simulation.replays
+    sent = (
+        (t.nbytes * n for t, n in replays[rank].transfers.items() if t.kind == "send")
+        for rank in group
+    )
+    return max(map(sum, sent))
 
 
 def _peak(priced: Priced, group: range) -> int:
