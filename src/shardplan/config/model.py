@@ -147,7 +147,7 @@ class Search(Section):
     """Whether optimizer state may wait in host memory between its updates."""
     loss_chunks: CountOrAuto | None = None
     """The parts in which the output head and its loss are computed. When absent it is searched,
-    except under a recipe."""
+    except under a recipe or with `recompute` at none."""
     pipeline_stages: CountOrAuto = 1
     effort: Annotated[float, Field(gt=0)] = 1.0
     """Scales how much work the solver may do."""

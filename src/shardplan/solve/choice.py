@@ -167,8 +167,8 @@ class Choice:
 
 def loss_settings(setting: Setting) -> tuple[Setting, Setting | None]:
     """The setting to search, and one with a chunked loss to try if memory is short."""
-    asked = setting.config.search.loss_chunks
-    if asked == 1 or (asked is None and setting.config.recipe):
+    config, asked = setting.config, setting.config.search.loss_chunks
+    if asked == 1 or (asked is None and (config.recipe or config.search.recompute == "none")):
         return setting, None
     if not isinstance(asked, int):
         chunks = useful_chunks(setting.graph)
