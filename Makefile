@@ -27,7 +27,7 @@ plans: $(INSTALLED)
 	done
 
 zoo: $(INSTALLED)
-	ZOO=all $(SCRIPT) -m pytest tests/test_equivalence.py tests/test_models.py tests/test_parallelism.py
+	ZOO=all $(SCRIPT) -m pytest
 
 fuzz: $(INSTALLED)
 	DRAWS=1000 $(SCRIPT) -m pytest tests/test_random_graphs.py

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import re
 from functools import lru_cache
 
@@ -26,6 +27,10 @@ from shardplan.runtime.compare import (
 )
 from shardplan.solve.planner import solve
 from shardplan.solve.setting import Setting
+
+EVERYTHING = os.environ.get("ZOO") == "all"
+"""`make zoo` runs every model, more random plans, and the tests that are marked `long`."""
+long = pytest.mark.skipif(not EVERYTHING, reason="`make zoo` runs it")
 
 
 def on_mesh(name, mesh, global_size=8, **sections):

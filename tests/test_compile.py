@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from harness import assert_match, factory_config, on_mesh, plan_for, sharded
+from harness import assert_match, factory_config, long, on_mesh, plan_for, sharded
 from pool import on_ranks
 from test_schedules import same_as_keeping_everything
 from torch.profiler import ProfilerActivity, profile
@@ -34,7 +34,7 @@ def without_inductor():
 
 
 @pytest.mark.usefixtures("without_inductor")
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("gpt2", marks=long)])
 def test_fused_runs_match_the_unsharded_model_under_random_plans(name):
     config = on_mesh(name, (2,), train=COMPILED)
     assert_match(*(plan_for(config, seed) for seed in range(3)))

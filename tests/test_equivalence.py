@@ -1,9 +1,16 @@
 """A sharded step on real gloo ranks equals the unsharded one, under every kind of plan."""
 
-import os
-
 import pytest
-from harness import assert_match, factory_config, least_memory, on_mesh, plan_for, with_limit
+from harness import (
+    EVERYTHING,
+    assert_match,
+    factory_config,
+    least_memory,
+    long,
+    on_mesh,
+    plan_for,
+    with_limit,
+)
 from zoo import ENTRIES
 
 MODELS = ["llama", "gpt2"]
@@ -19,13 +26,17 @@ RECIPES = {
         {"dp_shard": 2, "tp": 2, "sequence_parallel": True},
     ],
 }
-EVERYTHING = os.environ.get("ZOO") == "all"
-"""`make zoo` runs every model, and more random plans."""
-ZOO_SLICE = ["bert", "t5", "resnet", "unet", "mixtral"]
+ZOO_SLICE = ["bert", "unet"]
+CASES = [
+    pytest.param(
+        name, mesh, marks=() if (name, mesh) in {("llama", (2, 2)), ("gpt2", (2,))} else long
+    )
+    for name in MODELS
+    for mesh in MESHES
+]
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "mesh"), CASES)
 def test_solved_recomputing_and_offloading_plans(name, mesh):
     recomputing = plan_for(on_mesh(name, mesh, search={"recompute": "full"}))
     tight = on_mesh(name, mesh, 16, batch={"micro_batches": 1}, search={"recompute": "none"})
@@ -36,29 +47,36 @@ def test_solved_recomputing_and_offloading_plans(name, mesh):
     assert_match(plan_for(on_mesh(name, mesh)), recomputing, offloading)
 
 
-@pytest.mark.parametrize("devices", RECIPES)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [
+        ("llama", 2),
+        ("gpt2", 4),
+        pytest.param("llama", 4, marks=long),
+        pytest.param("gpt2", 2, marks=long),
+    ],
+)
 def test_recipes(name, devices):
     batch = {"micro_batches": 2}
     configs = [on_mesh(name, (devices,), 8, recipe=each, batch=batch) for each in RECIPES[devices]]
     assert_match(*map(plan_for, configs))
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "mesh"), CASES)
 def test_random_plans(name, mesh):
     assert_match(*(plan_for(on_mesh(name, mesh), seed) for seed in range(20 if EVERYTHING else 3)))
 
 
-@pytest.mark.parametrize("mesh", [(1,), (3,)])
+@pytest.mark.parametrize("mesh", [(1,), pytest.param((3,), marks=long)])
 def test_one_rank_and_three(mesh):
     config = on_mesh("llama", mesh, 6)
     assert_match(*(plan_for(config, seed) for seed in (None, 0, 1)))
 
 
+@long
 def test_three_axes():
     config = on_mesh("llama", (2, 2, 2))
-    assert_match(*(plan_for(config, seed) for seed in range(4 if EVERYTHING else 1)))
+    assert_match(*(plan_for(config, seed) for seed in range(4)))
 
 
 @pytest.mark.parametrize("name", ENTRIES if EVERYTHING else ZOO_SLICE)

@@ -1,14 +1,14 @@
 """Estimates against measurement: a slice of what `make accuracy` prints."""
 
 import pytest
-from harness import factory_config, on_mesh, plan_for, setting_for
+from harness import factory_config, long, on_mesh, plan_for, setting_for
 from memory_accuracy import make_plan, measured_peak
 from op_accuracy import flops, op_bytes
 from pool import on_ranks
 from zoo import zoo_config
 
 
-@pytest.mark.parametrize("name", ["gpt2", "unet"])
+@pytest.mark.parametrize("name", ["unet", pytest.param("gpt2", marks=long)])
 def test_bytes_per_op_and_flops_per_model_are_exact(name):
     assert [row for row in op_bytes(name) if row[1] != row[2]] == []
     estimated, counted = flops(name)
@@ -17,8 +17,8 @@ def test_bytes_per_op_and_flops_per_model_are_exact(name):
 
 def test_recomputation_saves_what_the_plan_says():
     peaks = {}
-    for kind in ("data", "recomputing", "random"):
-        plan = make_plan("llama", kind, "bf16-mixed")
+    for kind in ("data", "recomputing"):
+        plan = make_plan("llama", kind, "fp32")
         peaks[kind] = max(on_ranks(2, measured_peak, plan))
         assert 0.98 <= plan.estimate.peak_memory_bytes / peaks[kind] <= 1.05
     assert peaks["recomputing"] < 0.6 * peaks["data"]

@@ -6,6 +6,7 @@ from harness import (
     assert_match,
     factory_config,
     least_memory,
+    long,
     on_mesh,
     plan_for,
     sharded,
@@ -18,7 +19,9 @@ import shardplan
 from shardplan.errors import InputError
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma2", "bert"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", *(pytest.param(name, marks=long) for name in ("gemma2", "bert"))]
+)
 def test_a_chunked_loss_matches(name):
     config = on_mesh(name, (2,), search={"loss_chunks": 3})
     plans = [plan_for(config, seed) for seed in range(3)]

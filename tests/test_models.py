@@ -1,7 +1,6 @@
 """Models, batches and traces from a config. `ZOO=all` runs every architecture, not a slice."""
 
 import json
-import os
 import pickle
 import sys
 import threading
@@ -10,6 +9,7 @@ import pytest
 import torch
 import transformers
 from eager import assert_matches_eager, run_graph
+from harness import EVERYTHING
 from zoo import ENTRIES, zoo_source
 
 from shardplan.config import Config
@@ -17,8 +17,8 @@ from shardplan.errors import InputError
 from shardplan.graph.fingerprint import graph_digest
 from shardplan.models import ModelSource, hf_config, load_loss
 
-SLICE = ["llama-packed", "mixtral", "bart", "clip", "transformer", "unet"]
-ARCHITECTURES = list(ENTRIES) if os.environ.get("ZOO") == "all" else SLICE
+SLICE = ["llama-packed", "mixtral", "transformer"]
+ARCHITECTURES = list(ENTRIES) if EVERYTHING else SLICE
 ON_GPUS = {"train": {"precision": "bf16-mixed"}, "cluster": {"device": "h100-sxm"}}
 GPT2 = {"n_layer": 1, "n_embd": 8, "n_head": 2, "n_positions": 16, "vocab_size": 30}
 

@@ -1,12 +1,11 @@
 """Context and expert parallelism: equal to the unsharded model, priced exactly, and found."""
 
 import math
-import os
 from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_match, factory_config, on_mesh, plan_for, sharded
+from harness import assert_match, factory_config, long, on_mesh, plan_for, sharded
 from memory_accuracy import measured_peak
 from pool import on_ranks
 from pydantic import ValidationError
@@ -30,7 +29,6 @@ TWO_LAYERS = {"num_hidden_layers": 2}
 BALANCING = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 512, **TWO_LAYERS}
 ON_GPUS = {"cluster": {"device": "h100"}, "train": {"precision": "bf16-mixed"}}
-thorough = pytest.mark.skipif(os.environ.get("ZOO") != "all", reason="`make zoo` runs it")
 
 
 def config_for(name, args, mesh=None, rows=4, **sections):
@@ -57,7 +55,7 @@ def test_context_and_expert_parallelism_with_a_balancing_loss():
     assert_match(*plans)
 
 
-@thorough
+@long
 def test_context_parallelism_with_data_and_tensor_parallelism():
     plans = recipes(
         "llama",
@@ -81,12 +79,12 @@ def _any_length(plan):
         assert_step_matches(model, reference, batch_for(source, length=length))
 
 
-@thorough
+@long
 def test_gathered_keys_with_lengths_that_leave_a_rank_no_query():
     on_ranks(4, _any_length, *recipes("llama", TWO_LAYERS, {"cp": 4, **GATHER}))
 
 
-@thorough
+@long
 def test_a_rank_builds_only_its_own_rows_of_a_mask():
     name = "llama-packed"
     (plan,) = recipes(name, TWO_LAYERS, {"cp": 2, **GATHER})
@@ -97,7 +95,7 @@ def test_a_rank_builds_only_its_own_rows_of_a_mask():
     assert many.estimate.peak_memory_bytes < few.estimate.peak_memory_bytes / 3
 
 
-@thorough
+@long
 def test_expert_parallelism_with_data_tensor_and_context_parallelism():
     plans = recipes(
         "mixtral",
@@ -116,7 +114,7 @@ def test_expert_parallelism_with_data_tensor_and_context_parallelism():
     assert_match(*plans)
 
 
-@thorough
+@long
 def test_random_plans_send_tokens_and_trade_queries():
     config = config_for("qwen3-moe", BALANCING, (2, 2))
     plans = [plan_for(config, seed) for seed in range(4)]
@@ -151,12 +149,12 @@ def _short_batch_and_eval(plan):
         assert_close(found, own_rows(model, {"": reference.eval()(**batch).logits})[""])
 
 
-@thorough
+@long
 def test_a_rank_with_no_rows_still_serves_its_experts():
     on_ranks(2, _short_batch_and_eval, *recipes("mixtral", BALANCING, {"dp_shard": 2, "ep": 2}))
 
 
-@thorough
+@long
 def test_both_with_pipeline_stages():
     recipe = {"pp": 2, "cp": 2, "ep": 2, **GATHER}
     plans = recipes("mixtral", BALANCING, recipe, batch={"micro_batches": 2})
@@ -172,7 +170,7 @@ def test_diff_names_the_splits():
     assert told["model.layers.*.mlp.experts.down_proj"] == "expert-parallel over 2"
 
 
-@thorough
+@long
 @pytest.mark.parametrize(
     ("name", "args", "recipe"),
     [
@@ -211,7 +209,7 @@ def test_the_search_splits_a_long_sequence():
     assert plan.ops[ATTENTION] == {"out[2]": [0]}
 
 
-@thorough
+@long
 def test_the_search_splits_large_experts():
     args = {"hidden_size": 2048, "intermediate_size": 8192, "num_local_experts": 8}
     plan = plan_for(config_for("mixtral", args, (8,), 8, batch={"seq_len": 2048}, **ON_GPUS))

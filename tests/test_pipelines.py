@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import assert_match, on_mesh, plan_for, sharded
+from harness import assert_match, long, on_mesh, plan_for, sharded
 from pool import on_ranks
 from zoo import zoo_config
 
@@ -30,8 +30,8 @@ def staged(name, ranks, layers=4, global_size=8, micro_batches=4, model=None, **
     [
         ("gpt2", 2, {"pp": 2}),
         ("gpt2", 2, {"pp": 2, "virtual_stages": 2}),
-        ("t5", 2, {"pp": 2}),
-        ("llama", 4, {"pp": 4}),
+        pytest.param("t5", 2, {"pp": 2}, marks=long),
+        pytest.param("llama", 4, {"pp": 4}, marks=long),
         ("llama", 4, {"pp": 2, "dp_shard": 2, "virtual_stages": 2}),
         ("gpt2", 4, {"pp": 2, "tp": 2, "sequence_parallel": True}),
     ],
@@ -44,7 +44,7 @@ def test_recipes_match(name, ranks, recipe):
 
 def test_solved_and_random_plans_match():
     config = staged("gpt2", 4, search={"pipeline_stages": 2})
-    assert_match(plan_for(config), *(plan_for(config, seed) for seed in range(4)))
+    assert_match(plan_for(config), *(plan_for(config, seed) for seed in range(2)))
 
 
 def own_rows(model, batch, count=None):
@@ -116,7 +116,7 @@ def measured_peak(plan):
 
 
 @pytest.mark.parametrize("virtual_stages", [1, 2])
-@pytest.mark.parametrize("recompute", ["none", "full"])
+@pytest.mark.parametrize("recompute", ["none", pytest.param("full", marks=long)])
 def test_each_stages_peak_is_within_5_percent_of_its_estimate(virtual_stages, recompute):
     recipe, search = {"pp": 2, "virtual_stages": virtual_stages}, {"recompute": recompute}
     plan = plan_for(

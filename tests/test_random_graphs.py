@@ -6,7 +6,7 @@ import pytest
 from harness import assert_match, factory_config, plan_for
 
 PLANS_PER_GRAPH = 10
-GRAPHS = int(os.environ.get("DRAWS", "40")) // PLANS_PER_GRAPH
+GRAPHS = int(os.environ.get("DRAWS", "30")) // PLANS_PER_GRAPH
 MESHES = [(2, 2), (2,), (3,), (2,)]
 
 

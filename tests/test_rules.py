@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from harness import long
 from sweep import op_table
 from sweep.opinfo import OPINFOS, samples
 from sweep.own_samples import add_own_samples
@@ -30,12 +31,13 @@ def test_own_samples_match_on_every_strategy():
     assert kernels - sweep.rules_run == {"shardplan.ctc_losses"}
 
 
-def test_a_slice_of_opinfo_matches_on_every_strategy():
+@pytest.mark.parametrize(("step", "least"), [(9, 33), pytest.param(3, 100, marks=long)])
+def test_a_slice_of_opinfo_matches_on_every_strategy(step, least):
     sweep = Sweep()
-    for name in list(OPINFOS)[::3]:
+    for name in list(OPINFOS)[::step]:
         sweep.add(name, samples(name, limit=2))
     assert sweep.mismatches == []
-    assert len(sweep.split_with_gradients) >= 100
+    assert len(sweep.split_with_gradients) >= least
 
 
 def test_every_op_that_torch_tags_as_pointwise_has_a_rule():

@@ -12,6 +12,9 @@ from shardplan.program.decisions import source_layouts
 from shardplan.program.lower import Program
 from shardplan.program.pipeline import passes, warm_up
 
+_SCALAR_BYTES = 8
+"""Of each loss, and of each of the optimizer's step counters."""
+
 
 @dataclass
 class Replay:
@@ -119,6 +122,7 @@ class _Replayer:
         memory["parameters"] = sum(weight.shard for weight in self._weights.values()) + fixed
         memory["optimizer"] = sum(w.optimizer_state for w in self._weights.values()) - parked
         memory["activations"] = decisions.micro_batches * inputs
+        memory["activations"] += _SCALAR_BYTES * (len(self._weights) + decisions.micro_batches + 8)
 
     def _run_passes(self) -> None:
         """Enough micro-batches pass to reach the steady state. Of those in the middle, the first

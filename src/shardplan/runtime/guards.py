@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -34,7 +35,9 @@ class Guarded(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name in _WRAPPERS:
             raise InputError(_WRAPPERS[name])
-        return super().__getattr__(name)
+        found = super().__getattr__(name)
+        # A wrapper such as PEFT's passes these on to the model inside it.
+        return partial(_refusal(name), self) if name in _REFUSED_METHODS else found
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise InputError(
