@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from harness import long
 
 from shardplan.config.cluster import Cluster
 from shardplan.config.units import TYPED_BY_HAND
@@ -46,7 +47,7 @@ def run_ranks(folder: Path, ranks: int, per_node: int) -> list[str]:
     return outputs
 
 
-@pytest.mark.parametrize(("nodes", "per_node"), [(1, 1), (2, 2)])
+@pytest.mark.parametrize(("nodes", "per_node"), [(1, 1), pytest.param(2, 2, marks=long)])
 def test_rank_zero_describes_the_links_that_exist(
     tmp_path: Path, nodes: int, per_node: int
 ) -> None:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from harness import long
 from job_plans import saved, usual_plan, with_width
 from report_plans import runner
 from zoo import DIRECTORY
@@ -175,6 +176,7 @@ def test_bad_usage_starts_nothing(run, plan, arguments, message):
     assert status == 2 and message in stderr and "Starting" not in stderr
 
 
+@long
 def test_calibrate_writes_a_file_that_a_config_can_name(run, tmp_path):
     status, _, stderr = run("calibrate", "-o", tmp_path / "ours.toml", "--nproc-per-node", 1)
     assert status == 0, stderr

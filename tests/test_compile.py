@@ -84,6 +84,7 @@ def with_inductor(plan):
     return graphs, peaks
 
 
+@long
 def test_inductor_compiles_a_run_once_for_all_blocks_and_once_more_for_all_lengths():
     plan = plan_for(gated(search={"recompute": "none", "offload": False}))
     graphs, (allocated, metered) = on_ranks(1, with_inductor, plan)[0]

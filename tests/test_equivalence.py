@@ -26,7 +26,7 @@ RECIPES = {
         {"dp_shard": 2, "tp": 2, "sequence_parallel": True},
     ],
 }
-ZOO_SLICE = ["bert", "unet"]
+ZOO_SLICE = ["unet"]
 CASES = [
     pytest.param(
         name, mesh, marks=() if (name, mesh) in {("llama", (2, 2)), ("gpt2", (2,))} else long

@@ -15,6 +15,7 @@ def test_bytes_per_op_and_flops_per_model_are_exact(name):
     assert estimated == counted
 
 
+@long
 def test_recomputation_saves_what_the_plan_says():
     peaks = {}
     for kind in ("data", "recomputing"):

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import plan_for
+from harness import long, plan_for
 from job_plans import saved, tagger_config, usual_plan
 from pool import on_ranks
 from report_plans import runner
@@ -131,6 +131,7 @@ def test_a_dry_run_that_differs_from_the_plan_fails(capsys, tmp_path):
     assert status == 1 and "DIFFER" in stdout
 
 
+@long
 def test_no_job_loads_the_solver():
     jobs = ", ".join(f"shardplan.jobs.{name}" for name in ("launch", "train", "verify", "dry_run"))
     code = f"import sys, shardplan.cli.apply, {jobs}; sys.exit('ortools' in sys.modules)"

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from harness import long
 from pool import on_ranks
 from safetensors.torch import load_file, save_file
 from training import (
@@ -39,6 +40,7 @@ def _initialised(plan, seed=1):
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
+@long
 def test_one_seed_gives_the_same_weights_under_any_plan():
     (alone,) = on_ranks(1, _initialised, zoo_plan("gpt2", {}, ONE_LAYER))
     for recipe in ({"dp_shard": 2}, TENSOR_PARALLEL):
@@ -163,6 +165,7 @@ def _loads_under_adapters(plan, folder):
             assert_equal(tensor, base[key])
 
 
+@long
 def test_a_peft_model_gets_pretrained_weights_and_fresh_adapters(tmp_path):
     source_of(zoo_plan("llama", args=ONE_LAYER)).build_random(3).save_pretrained(tmp_path)
     on_ranks(2, _loads_under_adapters, zoo_plan("llama-lora", args=ONE_LAYER), tmp_path)

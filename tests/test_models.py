@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from eager import assert_matches_eager, run_graph
-from harness import EVERYTHING
+from harness import EVERYTHING, long
 from zoo import ENTRIES, zoo_source
 
 from shardplan.config import Config
@@ -117,6 +117,7 @@ def test_architecture_matches_eager(name):
     assert rounded == pytest.approx(exact, rel=0.05)
 
 
+@long
 def test_digest_depends_on_neither_weights_nor_batch_size():
     sources = [zoo_source("llama", rows, **ON_GPUS) for rows in (4, 1, 64)]
     real = sources[0].build_random(0)

@@ -44,6 +44,7 @@ def recipes(name, args, *each, **sections):
     return [plan_for(config_for(name, args, recipe=recipe, **sections)) for recipe in each]
 
 
+@long
 def test_context_and_expert_parallelism_with_a_balancing_loss():
     plans = recipes(
         "mixtral",
@@ -185,6 +186,7 @@ def test_peak_memory_is_as_estimated(name, args, recipe):
     assert 0.98 <= plan.estimate.peak_memory_bytes / measured <= 1.05
 
 
+@long
 def test_the_dry_run_makes_the_planned_exchanges_under_the_stated_imbalance():
     def planned(imbalance):
         recipe = {"dp_shard": 2, "cp": 2, "ep": 4, **GATHER}

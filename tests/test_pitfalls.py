@@ -61,7 +61,8 @@ def test_gradients_do_not_shrink_under_any_parameter_layout(recipe):
 
 
 def test_the_two_uses_of_a_tied_weight_do_not_part_ways():
-    plans = [zoo_plan("gpt2", args=ONE_LAYER, mesh=[2], random=seed) for seed in range(4)]
+    settings = {"args": ONE_LAYER, "mesh": [2], "search": {"loss_chunks": 1}}
+    plans = [zoo_plan("gpt2", random=seed, **settings) for seed in range(4)]
     layouts = [(p.ops.get("transformer.wte:embedding"), p.ops["lm_head:linear"]) for p in plans]
     assert any(lookup != head for lookup, head in layouts)
     on_ranks(2, _trains, *plans)

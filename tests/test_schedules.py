@@ -29,7 +29,7 @@ def same_as_keeping_everything(plans):
         assert torch.equal(next_draw, other_draw)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16-mixed"])
+@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=long), "bf16-mixed"])
 def test_schedules_are_bit_identical_with_dropout_and_batch_norm(precision):
     args = {"widths": [32] * 7, "dropout": 0.5, "norm": True}
     config = factory_config("Chain", "narrow", (2,), 8, args, train={"precision": precision})

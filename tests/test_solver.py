@@ -184,4 +184,4 @@ def test_no_baseline_that_fits_is_faster():
 @pytest.mark.parametrize("name", ["resnet", "clip"])
 def test_samples_that_interact_are_not_split_into_micro_batches(name):
     assert setting_for(on_mesh(name, (2,))).micro_batch_counts((2,)) == [1]
-    assert setting_for(on_mesh("llama", (2,))).micro_batch_counts((2,)) == [1, 2, 4]
+    assert setting_for(on_mesh("llama", (2,), 4)).micro_batch_counts((2,)) == [1, 2, 4]
