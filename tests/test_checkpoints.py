@@ -178,7 +178,14 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, capsys):
 
 
 def _saves(plan, path):
-    shardplan.save(path, sharded(plan)[0])
+    model, reference, _ = sharded(plan)
+    shardplan.save(path, model)
+    return {name: tensor.tolist() for name, tensor in reference.state_dict().items()}
+
+
+def _with_weights(model, weights):
+    model.load_state_dict({name: torch.tensor(values) for name, values in weights.items()})
+    return model
 
 
 def _logits(model, source):
@@ -212,10 +219,10 @@ def test_lora_is_exported_both_merged_and_as_an_adapter(tmp_path):
     from transformers import AutoModelForCausalLM
 
     plan, out = zoo_plan("llama-lora", args=ONE_LAYER), tmp_path / "out"
-    on_ranks(2, _saves, plan, tmp_path / "saved")
+    weights = on_ranks(2, _saves, plan, tmp_path / "saved")[0]
     shardplan.export(tmp_path / "saved", out)
     source = source_of(plan)
-    expected = _logits(source.build_random(0), source)
+    expected = _logits(_with_weights(source.build_random(0), weights), source)
     assert_close(_logits(AutoModelForCausalLM.from_pretrained(out), source), expected)
     base = source_of(zoo_plan("llama", args=ONE_LAYER)).build_random(0)
     assert not torch.allclose(_logits(base, source), expected, atol=1e-3)
