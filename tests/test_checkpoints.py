@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import closing
 from unittest import mock
 
 import numpy as np
@@ -178,14 +179,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, capsys):
 
 
 def _saves(plan, path):
-    model, reference, _ = sharded(plan)
-    shardplan.save(path, model)
-    return {name: tensor.tolist() for name, tensor in reference.state_dict().items()}
-
-
-def _with_weights(model, weights):
-    model.load_state_dict({name: torch.tensor(values) for name, values in weights.items()})
-    return model
+    shardplan.save(path, sharded(plan)[0])
 
 
 def _logits(model, source):
@@ -214,16 +208,22 @@ def test_the_export_of_a_plain_module_is_its_state_dict(tmp_path):
     assert_equal(load_file(tmp_path / "model.safetensors"), dict(expected))
 
 
-def test_lora_is_exported_both_merged_and_as_an_adapter(tmp_path):
+def _opens_lora_export(plan, base_plan, out):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    plan, out = zoo_plan("llama-lora", args=ONE_LAYER), tmp_path / "out"
-    weights = on_ranks(2, _saves, plan, tmp_path / "saved")[0]
-    shardplan.export(tmp_path / "saved", out)
     source = source_of(plan)
-    expected = _logits(_with_weights(source.build_random(0), weights), source)
+    expected = _logits(source.build_random(0), source)
     assert_close(_logits(AutoModelForCausalLM.from_pretrained(out), source), expected)
-    base = source_of(zoo_plan("llama", args=ONE_LAYER)).build_random(0)
+    base = source_of(base_plan).build_random(0)
     assert not torch.allclose(_logits(base, source), expected, atol=1e-3)
     assert_close(_logits(PeftModel.from_pretrained(base, out / "adapter"), source), expected)
+
+
+def test_lora_is_exported_both_merged_and_as_an_adapter(tmp_path):
+    plans = [zoo_plan(name, args=ONE_LAYER) for name in ("llama-lora", "llama")]
+    # New processes, as a user's would be: it has failed in ones that other tests had used.
+    with closing(Pool(2)) as pool:
+        pool.run(_saves, (plans[0], tmp_path / "saved"), {})
+        shardplan.export(tmp_path / "saved", tmp_path / "out")
+        pool.run(_opens_lora_export, (*plans, tmp_path / "out"), {})
