@@ -367,7 +367,7 @@ class Device:
         links, serial = [0.0, 0.0], 0.0
         for effort in first_time + again:
             links = [links[0] + effort.link_s[0], links[1] + effort.link_s[1]]
-            serial += effort.compute_s + sum(effort.link_s)
+            serial += effort.serial_s
             self.count(effort.transfers)
         for effort in first_time:
             span.compute_s += effort.compute_s

@@ -29,6 +29,11 @@ class Effort:
     link_s: list[float] = field(default_factory=lambda: [0.0, 0.0])
     transfers: list[Transfer] = field(default_factory=list)
 
+    @property
+    def serial_s(self) -> float:
+        """Its computation and its collectives, one after the other."""
+        return self.compute_s + sum(self.link_s)
+
     def add(self, work: Work) -> None:
         self.compute_s += work.compute_s
         self.flops += work.flops

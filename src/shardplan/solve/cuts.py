@@ -57,7 +57,7 @@ def balanced(decisions: Decisions, pricer: Pricer, ranks: int, legs: int) -> Dec
     ends = np.array([0, *cut_points(factored, legs), len(outlines)])
     costs = [stage_cost(stage.body, pricer) for stage in program.stages]
     efforts = [(cost.forward, cost.recompute, cost.backward) for cost in costs]
-    before = np.cumsum([0, *(sum(e.compute_s + sum(e.link_s) for e in each) for each in efforts)])
+    before = np.cumsum([0, *(sum(e.serial_s for e in each) for each in efforts)])
     last_read = {value: k for k, each in enumerate(outlines) for value in each.inputs}
     crossing = np.zeros(len(outlines) + 1)
     for k, each in enumerate(outlines):

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from shardplan.cost.buckets import bucket_costs
 from shardplan.cost.pricer import Pricer
-from shardplan.cost.stage import Effort, stage_cost
+from shardplan.cost.stage import stage_cost
 from shardplan.program.actions import passing
 from shardplan.program.decisions import Decisions, Fate, Place
 from shardplan.program.lower import Program, Stage, lower
@@ -87,7 +87,7 @@ def _links(programs: list[Program], pricer: Pricer) -> list[Link]:
         )
         fetched = [each for each in buckets[k] if each.bucket.residency == "per_use"]
         gather_s = sum(transfer.seconds for each in fetched for transfer in each.gather)
-        seconds = max(_serial(cost.forward), gather_s) + sum(each.fetch_s for each in fetched)
+        seconds = max(cost.forward.serial_s, gather_s) + sum(each.fetch_s for each in fetched)
         gradients = {v: size(v) for v in crossing[k + 1] if v in plain.reaches_gradient}
         given = tuple(gradients.get(value, int(k == len(outlines) - 1)) for value in stage.outputs)
         waiting = later[k] + sum(gradients.values())
@@ -103,13 +103,9 @@ def _mode(stage: Stage, pricer: Pricer, given: tuple[int, ...], weights: int, ot
     outputs = {block for block in cost.outputs if block.slot is None}
     away = sum(block.size for block in outputs if block.fate == "offload")
     return Mode(
-        _serial(cost.recompute) + _serial(cost.backward),
+        cost.recompute.serial_s + cost.backward.serial_s,
         cost.own["keep"] + sum(block.size for block in outputs) - away,
         cost.forward_peak + weights,
         cost.backward_peak(given) + sum(b.size for b in cost.held_outputs) + weights + others,
         cost.own["offload"] + away,
     )
-
-
-def _serial(effort: Effort) -> float:
-    return effort.compute_s + sum(effort.link_s)

@@ -234,8 +234,8 @@ class _Screen:
             w for s in program.stages for b in bucket_costs(program, s, pricer) for w in b.members
         ]
         return _Totals(
-            sum(cost.forward.compute_s + sum(cost.forward.link_s) for cost in costs),
-            sum(cost.backward.compute_s + sum(cost.backward.link_s) for cost in costs),
+            sum(cost.forward.serial_s for cost in costs),
+            sum(cost.backward.serial_s for cost in costs),
             sum(cost.own["keep"] for cost in costs) + sum(outputs),
             sum(outputs),
             outputs[len(outputs) // 2],
