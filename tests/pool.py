@@ -1,12 +1,14 @@
 """Real gloo ranks that stay alive across tests, since starting them takes longer than a test."""
 
 import atexit
-import multiprocessing
+import multiprocessing.forkserver
 import os
+import sys
 import tempfile
 import traceback
 from datetime import timedelta
 from functools import cache
+from unittest import mock
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
@@ -35,6 +37,9 @@ def _serve(rank, world_size, store, connection):
 
 class Pool:
     def __init__(self, world_size):
+        # The server is not given `sys.path`, and passes over a preload that it cannot find.
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+            multiprocessing.forkserver.ensure_running()
         self._folder = tempfile.TemporaryDirectory()
         self._connections, self._processes = [], []
         for rank in range(world_size):

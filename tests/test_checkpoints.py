@@ -2,7 +2,6 @@
 
 import json
 import random
-from contextlib import closing
 from unittest import mock
 
 import numpy as np
@@ -208,22 +207,16 @@ def test_the_export_of_a_plain_module_is_its_state_dict(tmp_path):
     assert_equal(load_file(tmp_path / "model.safetensors"), dict(expected))
 
 
-def _opens_lora_export(plan, base_plan, out):
+def test_lora_is_exported_both_merged_and_as_an_adapter(tmp_path):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
+    plan, out = zoo_plan("llama-lora", args=ONE_LAYER), tmp_path / "out"
+    on_ranks(2, _saves, plan, tmp_path / "saved")
+    shardplan.export(tmp_path / "saved", out)
     source = source_of(plan)
     expected = _logits(source.build_random(0), source)
     assert_close(_logits(AutoModelForCausalLM.from_pretrained(out), source), expected)
-    base = source_of(base_plan).build_random(0)
+    base = source_of(zoo_plan("llama", args=ONE_LAYER)).build_random(0)
     assert not torch.allclose(_logits(base, source), expected, atol=1e-3)
     assert_close(_logits(PeftModel.from_pretrained(base, out / "adapter"), source), expected)
-
-
-def test_lora_is_exported_both_merged_and_as_an_adapter(tmp_path):
-    plans = [zoo_plan(name, args=ONE_LAYER) for name in ("llama-lora", "llama")]
-    # New processes, as a user's would be: it has failed in ones that other tests had used.
-    with closing(Pool(2)) as pool:
-        pool.run(_saves, (plans[0], tmp_path / "saved"), {})
-        shardplan.export(tmp_path / "saved", tmp_path / "out")
-        pool.run(_opens_lora_export, (*plans, tmp_path / "out"), {})

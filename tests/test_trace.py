@@ -3,6 +3,9 @@
 import copy
 import itertools
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -356,3 +359,24 @@ def test_a_plain_tensor_is_cast_alike_on_any_device():
         without_data = build()
     graphs = [trace_toy(model, precision="bf16-mixed").graph for model in (without_data, build())]
     assert graph_digest(graphs[0]) == graph_digest(graphs[1])
+
+
+FIRST_TRACE = """
+import torch
+from toys import Toy, trace_toy
+
+def body(self, x):
+    global grad
+    from torch.autograd import grad
+    return self.a(x) * torch.ones(1)
+
+trace_toy(Toy(body))
+with torch.device("meta"):
+    assert torch.tensor([]).is_meta and torch.as_tensor([]).is_meta
+x = torch.tensor(3.0, requires_grad=True)
+assert grad(x * x, x) == (6,)
+"""
+
+
+def test_the_first_trace_of_a_process_leaves_torch_as_it_was():
+    subprocess.run([sys.executable, "-c", FIRST_TRACE], cwd=Path(__file__).parent, check=True)

@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import Any
 from unittest import mock
 
 import torch
@@ -25,6 +26,10 @@ _SEEDING = "it seeds torch's random generator, which shardplan seeds op by op; s
 
 @contextmanager
 def tracing(model: nn.Module, recorder: Recorder, precision: str) -> Iterator[None]:
+    with torch.device("cpu"):
+        # torch lists its factories once, here. With a patched one on the list, no later
+        # `torch.device` or `set_default_device` would reach the real one.
+        torch.empty(0)
     contexts: list[Callable[[], AbstractContextManager[Any]]] = [
         lambda: warnings.catch_warnings(action="ignore"),
         lambda: _following_modules(model, recorder),
@@ -32,14 +37,11 @@ def tracing(model: nn.Module, recorder: Recorder, precision: str) -> Iterator[No
         torch_private.announce_tracing,
         lambda: torch_private.intercept_functions(partial(_function, recorder)),
         lambda: mock.patch.multiple(
-            torch,
-            tensor=_keeping_sizes(torch.tensor),
-            as_tensor=_keeping_sizes(torch.as_tensor),
-            manual_seed=_refusing(_SEEDING),
+            torch, tensor=_keeping_sizes(torch.tensor), as_tensor=_keeping_sizes(torch.as_tensor)
         ),
-        lambda: mock.patch.multiple(
-            torch.autograd, grad=_refusing(_BACKWARD), backward=_refusing(_BACKWARD)
-        ),
+        lambda: _refusing(torch, "manual_seed", _SEEDING),
+        lambda: _refusing(torch.autograd, "grad", _BACKWARD),
+        lambda: _refusing(torch.autograd, "backward", _BACKWARD),
         lambda: mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False),
         lambda: mock.patch.object(torch.autocast, "__init__", _autocast_on_cpu(recorder.on_cuda)),
         lambda: mock.patch.object(builtins, "len", _symbolic_length(len)),
@@ -129,8 +131,18 @@ def _autocast_on_cpu(on_cuda: bool) -> Callable[..., None]:
     return init
 
 
-def _refusing(reason: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise Untraceable(reason)
+@contextmanager
+def _refusing(owner: ModuleType, name: str, reason: str) -> Iterator[None]:
+    """A module that is first imported meanwhile may keep the stand-in, so it works afterwards."""
+    original, is_tracing = getattr(owner, name), True
 
-    return refuse
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing:
+            raise Untraceable(reason)
+        return original(*args, **kwargs)
+
+    try:
+        with mock.patch.object(owner, name, refuse):
+            yield
+    finally:
+        is_tracing = False
