@@ -23,11 +23,11 @@ ROUNDS = 11
 
 
 class Contender:
-    def __init__(self, model, backward):
+    def __init__(self, model, batch, backward):
         self.backward, self.times = backward, []
         self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
         self.step()
-        self.peak = peak_bytes(self.step, training_state(model, self.optimizer))
+        self.peak = peak_bytes(self.step, [*training_state(model, self.optimizer), *batch.values()])
 
     def step(self):
         self.backward()
@@ -54,11 +54,11 @@ def main():
             loss = model(**batch).loss  # The logits are freed before backward.
             loss.backward()
 
-        return Contender(model, backward)
+        return Contender(model, batch, backward)
 
     def ours(limit):
         model = sharded(plan_for(with_limit(config, limit)))[0]
-        return Contender(model, lambda: model.forward_backward(**batch))
+        return Contender(model, batch, lambda: model.forward_backward(**batch))
 
     none, full = eager(plain), eager(checkpointed)
     equal, halfway = ours(full.peak), ours((full.peak + none.peak) // 2)

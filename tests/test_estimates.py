@@ -1,14 +1,22 @@
 """Estimates against measurement: a slice of what `make accuracy` prints."""
 
+from dataclasses import replace
+
 import pytest
 from harness import factory_config, long, on_mesh, plan_for, setting_for
 from memory_accuracy import make_plan, measured_peak
 from op_accuracy import flops, op_bytes
 from pool import on_ranks
+from training import zoo_plan
 from zoo import zoo_config
 
+from shardplan.solve.planner import write_down
 
-@pytest.mark.parametrize("name", ["unet", pytest.param("gpt2", marks=long)])
+
+@pytest.mark.parametrize(
+    "name",
+    ["unet", "convnext", "llama-lora", *(pytest.param(n, marks=long) for n in ("gpt2", "swin"))],
+)
 def test_bytes_per_op_and_flops_per_model_are_exact(name):
     assert [row for row in op_bytes(name) if row[1] != row[2]] == []
     estimated, counted = flops(name)
@@ -23,6 +31,24 @@ def test_recomputation_saves_what_the_plan_says():
         peaks[kind] = max(on_ranks(2, measured_peak, plan))
         assert 0.98 <= plan.estimate.peak_memory_bytes / peaks[kind] <= 1.05
     assert peaks["recomputing"] < 0.6 * peaks["data"]
+
+
+def test_the_gradient_that_waits_for_a_checkpoint_to_run_again_is_counted():
+    # With dropout, attention on a CPU needs more in forward than in backward.
+    args = {"num_hidden_layers": 3, "attention_dropout": 0.1, "max_position_embeddings": 128}
+    flat = zoo_plan("llama", {}, args, batch={"seq_len": 128, "micro_batches": 1})
+    setting = setting_for(flat.config)
+    nested = setting.price(replace(setting.repriced(flat).decisions, checkpoints=((1, 3),)))
+    plan = write_down(setting, nested, flat.source, flat.solver)
+    assert 1 <= nested.peak / on_ranks(1, measured_peak, plan)[0] < 1.001
+
+
+def test_a_grouped_convolutions_backward_takes_about_twice_its_forward():
+    setting = setting_for(on_mesh("convnext", (1,), cluster={"launch_overhead": 0}))
+    signatures = setting.factorings.on((1,)).signatures
+    grouped = next(each for each in signatures if each.op.args.get("groups", 1) > 1)
+    cost = setting.pricer((1,), 1).op(grouped.strategy({}))
+    assert cost.backward.compute_s == pytest.approx(2 * cost.forward.compute_s, rel=0.1)
 
 
 def saved_by(config, kind):

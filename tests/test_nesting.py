@@ -177,7 +177,6 @@ def test_a_sweep_runs_from_the_least_memory_to_the_least_time():
     ],
 )
 def test_a_hand_edit_that_breaks_the_nesting_is_refused(runs, message):
-
     plan = plan_for(config := deep_chain(8))
     with pytest.raises(InputError, match=message):
         setting_for(config).repriced(

@@ -163,6 +163,9 @@ class Device:
         start, due = len(self.spans), self._due(actions[0])
         for action, following in zip(actions, [*actions[1:], None], strict=True):
             span = self.open(action.stage, kind, flight.turn, flight.repeats)
+            # Gradients wait while weights are gathered, and while a checkpoint runs again.
+            waiting = sum(flight.gradients.values())
+            self.memory["temporary"] += waiting
             if action is actions[0]:
                 span.time_s = span.network_s = _seconds(self._start(due))
             if action.kind == "backward":
@@ -175,10 +178,11 @@ class Device:
             if following and following.kind == "backward" and not following.back_to_back:
                 # One stream carries the copies in both directions.
                 host_s += self._prefetch(flight, following.stage)
+            if action.kind != "backward":
+                self._forward(flight, action, beside, host_s)
+            self.memory["temporary"] -= waiting
             if action.kind == "backward":
                 self._backward(flight, action.stage, beside, host_s)
-            else:
-                self._forward(flight, action, beside, host_s)
         return self.spans[start:]
 
     def _forward(self, flight: Flight, action: Action, beside: list[Transfer], host: float) -> None:

@@ -159,7 +159,7 @@ class Pricer:
             seconds += self._roofline.kernel_time(
                 kernel.kind, executed, traffic, kernel.dtype, gemm
             )
-            total_flops += flops
+            total_flops += flops + sum(each.at(sizes) for each in kernel.miscounted)
         peak = max(accumulate((each.at(sizes) for each in run.allocations), initial=0))
         exchanges = tuple(self._exchange(each, sizes, axes) for each in run.exchanges)
         return Work(seconds, total_flops, int(peak), exchanges + transfers)

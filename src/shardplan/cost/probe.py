@@ -11,6 +11,7 @@ import math
 import weakref
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from shardplan.torch_private import FakeTensorMode, TorchDispatchMode, storage_i
 from shardplan.trace.inputs import dtype_name
 
 _PRIMES = [n for n in range(37, 400) if all(n % d for d in range(2, 20))]
+_RESHAPES = ("reshape", "reshape_as", "flatten", "ravel")
 _NO_KERNEL = ("empty", "new_empty", "detach", "_assert", "lift_fresh", "_unsafe_view")
 
 
@@ -63,9 +65,10 @@ class Probe:
         objects = ChainMap({"ranks": log}, self._objects)  # type: ignore[arg-type]
         try:
             with self._mode, torch.enable_grad():
-                inputs = [
-                    _fake(kind, shape) for kind, shape in zip(op.inputs, shapes, strict=False)
-                ]
+                # A view of a tensor with gaps has gaps, so this one had to be copied.
+                is_copied = op.kind in _RESHAPES and op.outputs[0].dense
+                given = zip(op.inputs, shapes, strict=False)
+                inputs = [_fake(kind, shape, is_copied) for kind, shape in given]
                 profile = log.run(
                     lambda: call(name, args, inputs, scope, torch.device("cpu"), objects),
                     inputs,
@@ -92,11 +95,11 @@ def _as_on_cuda(name: str, args: Any) -> Call:
     return name, args
 
 
-def _fake(kind: TensorType, shape: Sequence[int]) -> Tensor:
+def _fake(kind: TensorType, shape: Sequence[int], gaps_in_all_dims: bool) -> Tensor:
     strides, stride = [0] * len(shape), 1
     for position, dim in enumerate(reversed(kind.order or range(len(shape)))):
         strides[dim] = stride
-        stride *= shape[dim] * (1 if kind.dense or position else 2)
+        stride *= shape[dim] * (1 if kind.dense or (position and not gaps_in_all_dims) else 2)
     tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, kind.dtype))
     return tensor.requires_grad_(kind.differentiable)
 
@@ -127,6 +130,7 @@ class _Log(TorchDispatchMode, Peers):
         self._primes, self._on_cuda, self.position = primes, on_cuda, position
         self._exchanges: list[Exchange] = []
         self._arrivals: tuple[Amount, float] | None = None
+        self._unwanted_width = 0
         self._kernels: list[Kernel] = []
         self._allocations: list[Amount] = []
 
@@ -231,6 +235,8 @@ class _Log(TorchDispatchMode, Peers):
             return self._grouped(read[0], read[1], written[0], traffic)
         if op.overloadpacket not in flop_registry:
             return Kernel("memory", dtype, traffic)
+        if name == "convolution_backward":
+            return self._convolution_backward(op, args, result, traffic)
         flops = self.amount(flop_registry[op.overloadpacket](*args, **kwargs, out_val=result))
         if "conv" in name:
             return Kernel("convolution", dtype, traffic, flops)
@@ -243,11 +249,26 @@ class _Log(TorchDispatchMode, Peers):
         count = tensor.shape[-1] if _is_band(tensor) else math.prod(distinct)
         return self.amount(count, tensor.element_size())
 
+    def _convolution_backward(self, op: Any, args: Any, result: Any, traffic: Any) -> Kernel:
+        """Each gradient takes the work of forward. torch counts the weight's once per group."""
+        groups, (for_input, for_weight, _) = args[-2:]
+        count = partial(flop_registry[op.overloadpacket], *args[:-1], out_val=result)
+        one = count([True, False]) if for_input else count([False, for_weight]) // groups
+        flops = self.amount(one, for_input + for_weight)
+        miscounted = self.amount(one * groups, for_weight), self.amount(one, -for_weight)
+        return Kernel(
+            "convolution", dtype_name(args[0].dtype), traffic, flops, miscounted=miscounted
+        )
+
     def _attention(self, backward: bool, args: Any, kwargs: Any, traffic: Any) -> Kernel:
         query, key, value = args[backward : backward + 3]
         causal = kwargs.get("is_causal") or args[-1] is True
         widths = 2 * (query.shape[-1] + value.shape[-1]) * (1 + backward)
-        flops = self.amount(math.prod(query.shape[:-1]) * key.shape[-2], widths)
+        pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+        flops = self.amount(pairs, widths)
+        if not backward:
+            self._unwanted_width = _unwanted_width(query, key, value)
+        unwanted = self.amount(pairs, -2 * self._unwanted_width * backward)
         if backward and self._on_cuda:
             # The kernel sums the queries' gradient in fp32, and expands grouped heads' gradients.
             expanded = 2 * query.element_size() * (query.shape[-3] != key.shape[-3])
@@ -256,7 +277,9 @@ class _Log(TorchDispatchMode, Peers):
             self._allocations += [self.amount(n, s * size) for s in (1, -1) for n, size in scratch]
         kind = "attention_backward" if backward else "attention"
         executed = (0.5 if causal else 1) * (1.25 if backward else 1)
-        kernel = Kernel(kind, dtype_name(query.dtype), traffic, flops, executed)
+        kernel = Kernel(
+            kind, dtype_name(query.dtype), traffic, flops, executed, miscounted=(unwanted,)
+        )
         if self._on_cuda and (mask := kwargs.get("attn_mask")) is not None and _is_band(mask):
             corner = math.prod(query.shape[:-1]) * query.shape[-2]
             return kernel._replace(skipped=self.amount(corner, widths / 2))
@@ -271,6 +294,14 @@ class _Log(TorchDispatchMode, Peers):
         flops = self.amount(2 * math.prod(dims) * (1 if grouped else groups))
         gemm = tuple(map(self.amount, (groups, *dims)))
         return Kernel("matmul", dtype_name(left.dtype), traffic, flops, gemm=gemm, grouped=grouped)
+
+
+def _unwanted_width(query: Tensor, key: Tensor, value: Tensor) -> int:
+    """Of the matmuls in attention's backward that serve only frozen inputs. A fused kernel runs
+    them all the same, but torch does not count them on the meta device."""
+    frozen_query, frozen_key, frozen_value = (not t.requires_grad for t in (query, key, value))
+    for_values = frozen_value + (frozen_query and frozen_key)
+    return query.shape[-1] * (frozen_query + frozen_key) + value.shape[-1] * for_values
 
 
 def _is_band(tensor: Tensor) -> bool:

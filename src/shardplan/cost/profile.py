@@ -24,7 +24,7 @@ class Kernel(NamedTuple):
     traffic: tuple[Amount, ...]
     """The bytes of each tensor that it reads or writes."""
     flops: Amount = Amount(0)
-    """As torch's `FlopCounterMode` counts them."""
+    """As torch's `FlopCounterMode` counts them, but for `miscounted`."""
     executed: float = 1.0
     """Executed over counted FLOPs: causal attention skips half, and its backward repeats some."""
     gemm: tuple[Amount, ...] = ()
@@ -32,6 +32,8 @@ class Kernel(NamedTuple):
     """Counted FLOPs that a mask spares it, where they are no fixed share."""
     grouped: int | None = None
     """The position in `gemm` of a size that the batch of matmuls shares out."""
+    miscounted: tuple[Amount, ...] = ()
+    """What `FlopCounterMode` adds to the FLOPs that the kernel has. These take no time."""
 
 
 class Exchange(NamedTuple):

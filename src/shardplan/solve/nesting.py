@@ -61,7 +61,7 @@ def nested(setting: Setting, flat: Priced) -> Priced:
         middle = (enough + too_much) // 2
         tried.append(priced(budgets[middle]))
         enough, too_much = (middle, too_much) if tried[-1].fits else (enough, middle)
-    return min(flat, *tried, flat, key=lambda each: each.merit)
+    return min([flat, *tried], key=lambda each: each.merit)
 
 
 def _links(programs: list[Program], pricer: Pricer) -> list[Link]:
