@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from toys import WIDTH, Toy, batch_of, trace_toy
 
+from shardplan import TraceError
 from shardplan.graph.fingerprint import graph_digest
 
 BODIES = {}
@@ -380,3 +381,22 @@ assert grad(x * x, x) == (6,)
 
 def test_the_first_trace_of_a_process_leaves_torch_as_it_was():
     subprocess.run([sys.executable, "-c", FIRST_TRACE], cwd=Path(__file__).parent, check=True)
+
+
+def test_layers_of_other_widths_are_inferred_rightly_from_the_first():
+    def setup(self):
+        pairs = itertools.pairwise([WIDTH, 7, 9, 9, 1, 11, 13])
+        layers = [(nn.LayerNorm(a), nn.Linear(a, b), nn.GELU()) for a, b in pairs]
+        self.layers = nn.Sequential(*itertools.chain(*layers))
+
+    graph = trace_toy(Toy(lambda self, x: self.layers(x), setup)).graph
+    results = [node.op.outputs[0] for node in graph.nodes if node.op.kind == "gelu"]
+    assert [result.shape[-1] for result in results] == [7, 9, 9, 1, 11, 13]
+
+
+def test_widths_that_do_not_match_are_refused_after_ones_that_did():
+    def setup(self):
+        self.layers = nn.Sequential(nn.Linear(WIDTH, 7), nn.Linear(7, 9), nn.Linear(11, 13))
+
+    with pytest.raises(TraceError, match=r"layers\.2"):
+        trace_toy(Toy(lambda self, x: self.layers(x), setup))

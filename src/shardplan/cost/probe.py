@@ -40,6 +40,7 @@ class Probe:
     def __init__(self, objects: Objects, on_cuda: bool) -> None:
         self._objects, self._on_cuda = objects, on_cuda
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._mode.cache_enabled = False  # No call comes twice, so it would only cost time.
 
     def measure(self, strategy: Strategy, sizes: Sizes, group: Group | None) -> Profile:
         signature = strategy.signature

@@ -33,6 +33,7 @@ from shardplan.spmd.layout import Layout
 
 LINKS = (0, 1)
 _RESOLUTION = 2**24
+_MOST_TERMS = 24
 _TIE_BREAK = 0.001
 _OFFLOAD_TOLL = 0.005
 """The share of a hidden copy's time that is charged, so that nothing is offloaded needlessly."""
@@ -334,16 +335,16 @@ class Model:
             for kind in repeated
             for k in (kinds.index(kind), len(kinds) - 1 - kinds[::-1].index(kind))
         }
+        saved = self._running_sums(
+            [sized(k, "kept") * (1 / k.count) + sized(k, "weights until backward") for k in kinds]
+        )
+        gradients = self._running_sums([sized(k, "gradients") for k in reversed(kinds)])[::-1]
         moments = []
         for k in sorted(ends):
             kind, before, after = kinds[k], kinds[k - 1] if k else None, (*kinds, None)[k + 1]
             resident = base + sized(before, "prefetched") + sized(after, "staging")
             resident.add(sized(before, "returning"))
-            for other, repeats in Counter(kinds[:k]).items():
-                resident.add(sized(other, "kept"), repeats / other.count)
-                resident.add(sized(other, "weights until backward"), repeats)
-            for other, repeats in Counter(kinds[0 if count > 1 else k + 1 :]).items():
-                resident.add(sized(other, "gradients"), repeats)
+            resident.add(saved[k]).add(gradients[0 if count > 1 else k + 1])
             own = sized(kind, "weights until backward") + sized(kind, "regathered")
             moments.append(resident + own + sized(kind, "working"))
             collected = total(sized(kind, name) for name in ("raw gradients", "staging"))
@@ -359,6 +360,15 @@ class Model:
             alone = optimizer.loop_temporaries + optimizer.states * bool(parked)
             moments.append(state + self._builder.maximum(shards, self._byte) * alone)
         return moments
+
+    def _running_sums(self, sizes: list[Linear]) -> list[Linear]:
+        """From zero on. A long one gets a variable, or unlike segments would cost their square."""
+        sums = [Linear()]
+        for size in sizes:
+            grown = sums[-1] + size
+            is_long = len(grown) > _MOST_TERMS
+            sums.append(self._builder.maximum([grown], self._byte) if is_long else grown)
+        return sums
 
     def problem(self, limit: float | None, stages: Stages | None = None) -> Problem:
         """That of the fastest plan within `limit` bytes or, with no limit, of the smallest."""

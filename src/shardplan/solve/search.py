@@ -15,7 +15,7 @@ from shardplan.solve.floor import least_memory
 from shardplan.solve.model import Model, Outcome
 from shardplan.solve.pins import ImpossiblePinError, Pins, required_strategies
 from shardplan.solve.setting import Priced, Setting, divisors
-from shardplan.solve.solvers import Answer, Problem, relax, round_off, solve_exactly
+from shardplan.solve.solvers import MOST_VARIABLES, Answer, Problem, relax, round_off, solve_exactly
 from shardplan.solve.space import Space
 from shardplan.spmd.layout import Mesh
 
@@ -31,8 +31,6 @@ _EFFORT_PER_CHOICE = 1e-4
 _PRUNING = 4
 _EFFORT_PER_PROOF = 1.0
 _SLACKS = (1.5, math.inf)
-_MOST_VARIABLES = 5000
-"""CP-SAT proves nothing about a larger problem within its effort."""
 _CLEAR_LEAD = 1.03
 _MARGIN = 0.002
 _SLACKS_WHEN_SHRINKING = (4, 1.2)
@@ -234,7 +232,7 @@ class Search:
         cutoff = min(reach, self._cutoff, rounded.seconds * (1 - TOLERANCE) if rounded else reach)
         if relaxed.bound < cutoff:
             narrowed = problem.without(relaxed.ruled_out(cutoff))
-            if len(narrowed.numbers) > _MOST_VARIABLES * max(self._effort, 1):
+            if len(narrowed.numbers) > MOST_VARIABLES * max(self._effort, 1):
                 return
             effort = min(self._effort_left, _EFFORT_PER_PROOF * max(self._effort, 1))
             exact = self._charged(solve_exactly(narrowed, effort, cutoff))
@@ -273,6 +271,8 @@ class Search:
                 guide = exact
             else:
                 problem = problem.without(relaxed.ruled_out(outcome.seconds * _CLEAR_LEAD))
+                if relaxed.effort * _CORRECTIONS > self._effort_left:
+                    problem = problem.without(relaxed.unused(problem.choices))
                 guide = self._charged(relax(problem))
                 if guide.bound >= (
                     min(outcome.seconds * (1 - TOLERANCE / 2), self._cutoff)

@@ -14,6 +14,8 @@ from ortools.sat.python import cp_model
 
 from shardplan.solve.linear import ONE, Builder, Linear
 
+MOST_VARIABLES = 5000
+"""CP-SAT proves nothing about a larger problem within its effort."""
 _GAP = 0.001
 _UNITS = 2**20
 """The linear solver measures in this many units, so that its numbers are near 1."""
@@ -65,6 +67,9 @@ class Answer:
     penalties: Sequence[float] = ()
     """Per variable, the least that it adds to `bound` by being 1 or more."""
 
+    def unused(self, variables: Iterable[int]) -> list[int]:
+        return [v for v in variables if self.values and self.values[v] < _NOTHING]
+
     def ruled_out(self, cutoff: float) -> list[int]:
         """The variables that are zero in every solution up to `cutoff`."""
         slack = max(cutoff - self.bound, 0)
@@ -92,7 +97,8 @@ def relax(problem: Problem) -> Answer:
                 size += 1
     solver = _linear_solver(size, len(builder.rows))
     solver.solve(model)
-    effort = _EFFORT_PER_TERM * size
+    # On large problems both the number of steps and the cost of each grow.
+    effort = _EFFORT_PER_TERM * size * max(size / _MOST_TERMS_FOR_GLOP, 1)
     if solver.status() != lp.SolveStatus.OPTIMAL:
         return Answer(None, math.inf if solver.status() == lp.SolveStatus.INFEASIBLE else 0, effort)
     values, penalties = [0.0] * len(scales), [0.0] * len(scales)
@@ -119,13 +125,15 @@ def round_off(problem: Problem, guide: Answer) -> Answer:
     """The best whole solution that makes no choice that `guide` does not make at least in part."""
     if guide.values is None:
         return Answer(None, 0, 0)
-    unused = [variable for variable in problem.choices if guide.values[variable] < _NOTHING]
-    problem = problem.without(unused)
-    first = solve_exactly(problem, _ROUNDING_EFFORT)
+    problem = problem.without(guide.unused(problem.choices))
+    # Of a large problem, CP-SAT finds a solution only if all else that is unused is fixed too.
+    counts = [v for v in problem.numbers if v not in problem.builder.maxima]
+    is_large = len(problem.numbers) > MOST_VARIABLES
+    first = solve_exactly(problem.without(guide.unused(counts * is_large)), _ROUNDING_EFFORT)
     reached = (
         problem.builder.evaluator(first.values)(problem.objective) if first.values else math.inf
     )
-    if reached <= first.bound * _NEAR_ENOUGH:
+    if reached <= (guide if is_large else first).bound * _NEAR_ENOUGH:
         return first
     # Each of CP-SAT's two ways to branch is at times far slower than the other.
     second = solve_exactly(problem, 2 * _ROUNDING_EFFORT, reached, follow_relaxation=True)

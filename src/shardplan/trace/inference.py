@@ -11,6 +11,7 @@ from shardplan import torch_private
 from shardplan.graph.ir import Operand, leaves
 from shardplan.kernels.calls import tensors_in
 from shardplan.torch_private import SymbolTable, TorchDispatchMode, size_key, storage_id
+from shardplan.trace.analogy import Analogies
 from shardplan.trace.calls import Call, bind, map_result, run
 from shardplan.trace.guards import harmless_tests, is_about_layout
 from shardplan.trace.traced import Meta, Traced, Untraceable
@@ -28,6 +29,7 @@ class Inference:
         self._on_cuda = on_cuda
         self._calls: dict[Hashable, Call] = {}
         self._interned: dict[Hashable, Meta] = {}
+        self._analogies = Analogies(self.source)
         self._ordinary_dispatch = torch_private.dispatch_state()
 
     def source(self, shape: Any, dtype: torch.dtype, differentiable: bool) -> Meta:
@@ -43,12 +45,28 @@ class Inference:
     ) -> Call:
         # Two Function classes may share a name, as when a factory makes them.
         callee = name, getattr(function, "__self__", None)
-        key = callee, tuple(map(_argument_key, leaves(_marked(list(args.values()))))), *inputs
+        key = callee, _arguments_key(args), *inputs
         if key in self._calls:
             return self._calls[key]
         if len(self._calls) == _MANY_CALLS:
             # Where few calls are alike, torch's own cache takes longer than the inference.
             self.symbols.fake_mode.cache_enabled = False
+        pattern = self._analogies.pattern(function, args, inputs)
+        likeness = name, _arguments_key({**args, "normalized_shape": None}), pattern
+        if pattern and (output := self._analogies.result(likeness, inputs)):
+            call = Call(name, function, args, inputs, [output], Operand(0), [None], False, False)
+        else:
+            call = self._inferred(name, function, args, inputs)
+            if self.symbols.forget_pending_sizes():
+                return call
+            if pattern and call.result == Operand(0) and call.aliases == [None] and not call.random:
+                self._analogies.note(likeness, inputs, call.outputs[0])
+        self._calls[key] = call
+        return call
+
+    def _inferred(
+        self, name: str, function: Callable[..., Any], args: dict[str, Any], inputs: list[Meta]
+    ) -> Call:
         fakes = [meta.fake for meta in inputs]
         with self._faking(), torch.enable_grad():
             # Equal inputs share one fake tensor, which would hide which of them a result views.
@@ -67,20 +85,8 @@ class Inference:
             metas = [self._intern(output) for output in outputs]
         numbers = iter(range(len(outputs)))
         shape = map_result(result, lambda x: Operand(next(numbers)) if isinstance(x, Tensor) else x)
-        call = Call(
-            name,
-            function,
-            args,
-            inputs,
-            metas,
-            shape,
-            aliases,
-            identity,
-            _is_random(function, args),
-        )
-        if not self.symbols.forget_pending_sizes():
-            self._calls[key] = call
-        return call
+        is_random = _is_random(function, args)
+        return Call(name, function, args, inputs, metas, shape, aliases, identity, is_random)
 
     @contextmanager
     def untraced(self) -> Iterator[None]:
@@ -181,6 +187,10 @@ def _infer_grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
         raise Untraceable("its grouped matmul has no matrix for each group, which needs bf16")
     result = left.new_empty((*left.shape[:-1], right.shape[-1]))
     return result.requires_grad_(left.requires_grad or right.requires_grad)
+
+
+def _arguments_key(args: dict[str, Any]) -> Hashable:
+    return tuple(map(_argument_key, leaves(_marked(list(args.values())))))
 
 
 def _marked(argument: Any) -> Any:
