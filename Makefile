@@ -69,7 +69,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 schema: $(INSTALLED)
-	$(BIN)/python -c 'from shardplan.plan.io import write_schema; write_schema("docs/plan.schema.json")'
+	$(BIN)/python -c 'from shardplan.plan.schema import write_schema; write_schema("docs/plan.schema.json")'
 
 # torch goes in first and pinned: the committed plans were traced with this version.
 $(INSTALLED): pyproject.toml

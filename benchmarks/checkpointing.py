@@ -1,6 +1,7 @@
 """Our schedules against `torch.utils.checkpoint` on every block, at measured peaks, on one rank."""
 
 import copy
+import operator
 import statistics
 import sys
 import time
@@ -19,7 +20,7 @@ MODEL = {
     "vocab_size": 512,
     "max_position_embeddings": 256,
 }
-ROUNDS = 11
+ROUNDS = 21
 
 
 class Contender:
@@ -34,9 +35,9 @@ class Contender:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    @property
-    def seconds(self):
-        return statistics.median(self.times)
+    def over(self, other):
+        """Round by round, so that a change in the machine's speed falls on both alike."""
+        return statistics.median(map(operator.truediv, self.times, other.times))
 
 
 def main():
@@ -68,17 +69,18 @@ def main():
         "ours, limited to that peak": equal,
         "ours, limited to halfway": halfway,
     }
-    for _ in range(ROUNDS):
-        for each in rows.values():
+    for number in range(ROUNDS):
+        for each in list(rows.values())[:: (-1) ** number]:
             start = time.perf_counter()
             each.step()
             each.times.append(time.perf_counter() - start)
     print("| step | measured peak, MiB | time over no checkpointing |\n|---|---|---|")
     for name, each in rows.items():
-        print(f"| {name} | {each.peak / 2**20:.0f} | {each.seconds / none.seconds:.2f}× |")
-    won = (full.seconds - halfway.seconds) / (full.seconds - none.seconds)
+        print(f"| {name} | {each.peak / 2**20:.0f} | {each.over(none):.2f}× |")
+    won = (full.over(none) - halfway.over(none)) / (full.over(none) - 1)
     print(f"\nHalfway, {won:.0%} of the time that checkpointing adds is won back.")
-    return 0 if equal.peak <= full.peak and equal.seconds <= full.seconds and won >= 0.6 else 1
+    print(f"At equal memory, our step takes {equal.over(full):.2f} times as long.")
+    return 0 if equal.peak <= full.peak and equal.over(full) <= 1 and won >= 0.6 else 1
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import torch
 from harness import assert_match, factory_config, plan_for, sharded
 from pool import on_ranks
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 
 def offsets_plan():
@@ -35,3 +35,19 @@ def after_adam(plan):
 
 def test_adam_on_shards_makes_the_same_update_and_keeps_sharded_state():
     on_ranks(2, after_adam, offsets_plan())
+
+
+def after_adam_on_partial_gradients(plan):
+    model, reference, _ = sharded(plan)
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        own = torch.full(ours.shape, (-1.0, 3.0)[model.data_shard.rank])
+        ours.grad = DTensor.from_local(own, ours.device_mesh, [Partial()])
+        theirs.grad = torch.full_like(theirs, 2.0)
+    for each in (model, reference):
+        torch.optim.Adam(each.parameters(), lr=0.1).step()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.full_tensor(), theirs)
+
+
+def test_adam_sums_a_gradient_that_the_script_left_partial():
+    on_ranks(2, after_adam_on_partial_gradients, offsets_plan())

@@ -7,7 +7,7 @@ import pytest
 
 from shardplan.errors import InputError
 from shardplan.plan import Plan, dumps, loads, read_plan, write_plan
-from shardplan.plan.io import json_schema
+from shardplan.plan.schema import json_schema
 
 SCHEMA = Path(__file__).parents[1] / "docs" / "plan.schema.json"
 

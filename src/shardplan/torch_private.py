@@ -395,16 +395,16 @@ def is_sole_owner(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(storage_id(tensor)) <= 2
 
 
-def convert_adam_operands(optimizer: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Have an Adam compute on `convert` of each parameter, gradient and moment."""
+def convert_adam_operands(optimizer: Any, convert: Callable[..., None]) -> None:
+    """Let `convert` change an Adam's lists of parameters, gradients and moments before each use."""
     if "_init_group" in vars(optimizer):
         return
     gather, owner = type(optimizer)._init_group, weakref.proxy(optimizer)
 
     def converted(group: Any, *lists: list[torch.Tensor]) -> Any:
         result = gather(owner, group, *lists)
-        for tensors in () if group["differentiable"] else lists:
-            tensors[:] = map(convert, tensors)
+        if not group["differentiable"]:
+            convert(lists)
         return result
 
     optimizer._init_group = converted

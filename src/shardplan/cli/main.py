@@ -40,6 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments = sys.argv[1:]
         if arguments[:1] in (["diff"], ["explain"]):
             _skip_garbage_collection()
+            # Looking for them reads the metadata of every installed package.
+            os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
         elif arguments[:1] in (["plan"], ["check"], ["size"]):
             _collect_garbage_rarely()
     _make_streams_forgiving()

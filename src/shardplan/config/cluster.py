@@ -26,9 +26,7 @@ COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 Efficiency = Annotated[float, Field(gt=0, le=1, strict=True)]
 Figure = TypeVar("Figure")
 
-_STRICT = ConfigDict(
-    frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
-)
+_STRICT = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
 _PER_COLLECTIVE_KEYS = (
     "intra_node_latency",
     "intra_node_efficiency",

@@ -58,9 +58,7 @@ Pin = Annotated[list[list[int]], BeforeValidator(parse_dims_mapping)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class ModelSpec(Section):

@@ -235,7 +235,13 @@ class Device:
         gradients = flight.gradients
         given = tuple(gradients.pop(value, 0) for value in stage.outputs)
         if any(given):
-            working = cost.backward_peak(given) - cost.own["keep"] - cost.own["offload"]
+            weights = tuple(
+                (member.slot, weight.copy)
+                for each in self._regathered[k]
+                for member, weight in zip(each.bucket.members, each.members, strict=True)
+            )
+            counted = sum(cost.own.values()) + sum(size for _, size in weights)
+            working = cost.backward_peak(given, weights) - counted
             self.reach(temporary=working + sum(gradients.values()))
             for slot, size in cost.input_gradients.items():
                 gradients[stage.inputs[slot]] = size
@@ -303,7 +309,7 @@ class Device:
     def _start(self, buckets: list[BucketCost]) -> list[Transfer]:
         for bucket in buckets:
             self.memory["gathered"] += bucket.gathered
-            self.reach(temporary=bucket.gathered * self._pricer.on_gloo)
+        self.reach()
         return self.count(transfer for bucket in buckets for transfer in bucket.gather)
 
     def _receive(self, span: Span, buckets: list[BucketCost]) -> None:

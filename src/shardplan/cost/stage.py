@@ -1,7 +1,7 @@
 """Replays one segment's code, instruction by instruction, with every allocation."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -85,7 +85,7 @@ class StageCost:
             fate: sum(b.size for b in own if b.fate == fate) for fate in ("keep", "offload")
         }
         self.input_gradients: dict[int, int] = {}
-        self._backward_peaks: dict[tuple[int, ...], int] = {}
+        self._backward_peaks: dict[Hashable, int] = {}
         for each in body.replayed:
             self.recompute.add(self.costs[each].forward)
         for cost in self.costs.values():
@@ -136,10 +136,18 @@ class StageCost:
             if not uses[tensor] and tensor >= len(self._body.inputs):
                 ledger.release(self._blocks[tensor])
 
-    def backward_peak(self, gradients: tuple[int, ...]) -> int:
-        """Given the bytes of each output's gradient, and with those and all that it saved."""
-        if gradients not in self._backward_peaks:
+    def backward_peak(
+        self, gradients: tuple[int, ...], weights: tuple[tuple[int, int], ...] = ()
+    ) -> int:
+        """Given the bytes of each output's gradient, and with those and all that it saved.
+
+        It also counts `weights`, the slots and bytes of inputs that go with their last use.
+        """
+        key = gradients, weights
+        if key not in self._backward_peaks:
             ledger = _Ledger()
+            for slot, size in weights:
+                self._blocks[slot].size = size
             for block in {*self._blocks.values(), *self.needed}:
                 block.users = int(block in self.held_outputs)
             grads = {}
@@ -150,8 +158,10 @@ class StageCost:
             for each in reversed(self._body.instructions):
                 self._run_backward(each, ledger, grads)
             self.input_gradients = {t: grads[t].size for t in self._body.inputs if t in grads}
-            self._backward_peaks[gradients] = ledger.peak
-        return self._backward_peaks[gradients]
+            self._backward_peaks[key] = ledger.peak
+            for slot, _ in weights:
+                self._blocks[slot].size = 0
+        return self._backward_peaks[key]
 
     def _run_replay(self, ledger: _Ledger) -> None:
         saves = Counter(block for blocks in self.saved.values() for block in blocks)

@@ -87,14 +87,6 @@ def write_plan(plan: Plan, path: str | Path) -> None:
     write_atomically(path, dumps(plan))
 
 
-def json_schema() -> dict[str, Any]:
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Plan.model_json_schema()}
-
-
-def write_schema(path: str | Path) -> None:
-    write_atomically(path, json.dumps(json_schema(), indent=2) + "\n")
-
-
 def _rounded(value: Any) -> Any:
     """Drops the digits that vary with the order of a sum, and writes 0.0 and 0 alike."""
     if isinstance(value, dict):

@@ -213,7 +213,6 @@ class Run:
     def _run_backward(self, frame: Frame, action: Action) -> None:
         del self._frames[action.stage]
         frame.run_backward(self._gradients)
-        frame.free_weights()
         self._step.end_action(lambda: None)
         self._step.reduce(action.stage, self._gradients, self._last)
 

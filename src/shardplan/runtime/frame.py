@@ -125,11 +125,13 @@ class Frame:
             weights.free()
 
     def resume(self) -> None:
-        """Bring back what this stage's backward needs."""
+        """Bring back what this stage's backward needs. Autograd alone then holds the weights, so
+        each goes as its gradient comes."""
         self.saved.prefetch()
         self.start_gathers()
         for weights in self._weights.values():
             weights.get()
+        self._weights = {}
 
     def run_backward(self, gradients: dict[int, Tensor]) -> None:
         """Replace the gradients of the stage's outputs by those of its inputs."""

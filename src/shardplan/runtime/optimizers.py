@@ -1,6 +1,7 @@
 """Makes stock optimizers and `GradScaler` right on sharded parameters, or refuses them."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
@@ -26,6 +27,7 @@ from shardplan.torch_private import (
 )
 
 _REPLACED = "_replaced_by_shardplan"
+_SHARDED = "_sharded_by_shardplan"
 _UNSUPPORTED = torch.optim.LBFGS, torch.optim.SparseAdam
 _meshes: WeakSet[DeviceMesh] = WeakSet()
 
@@ -33,6 +35,7 @@ _meshes: WeakSet[DeviceMesh] = WeakSet()
 def note_replacement(old: Tensor, new: Any) -> None:
     setattr(old, _REPLACED, True)
     if new is not None:
+        setattr(new, _SHARDED, True)
         _meshes.add(new.device_mesh)
     _install()
 
@@ -54,10 +57,16 @@ def check_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
 def _step_on_shards(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Adam updates each element by itself, and DTensor's dispatch would cost more than that."""
     is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-    if is_adam and any(_is_ours(p) for group in optimizer.param_groups for p in group["params"]):
-        convert_adam_operands(
-            optimizer, lambda each: shard_of(each) if isinstance(each, DTensor) else each
-        )
+    if is_adam and any(_SHARDED in vars(p) for g in optimizer.param_groups for p in g["params"]):
+        convert_adam_operands(optimizer, _shards_if_alike)
+
+
+def _shards_if_alike(operands: Sequence[list[Tensor]]) -> None:
+    """A gradient that the script made itself may lie otherwise than its parameter."""
+    parameters, gradients, *_ = operands
+    layouts = ([getattr(t, "placements", None) for t in each] for each in (parameters, gradients))
+    for tensors in operands if operator.eq(*layouts) else ():
+        tensors[:] = (shard_of(each) if isinstance(each, DTensor) else each for each in tensors)
 
 
 @cache

@@ -84,7 +84,8 @@ class Ranks(Peers):
     def all_gather_in_place(self, stacked: Tensor, axes: Axes) -> Pending:
         """Fills the other ranks' rows of `stacked`."""
         buffers = _bytes(stacked), _bytes(stacked[self.position.index(axes)])
-        return self._start("all_gather", axes, stacked, all_gather_single, *buffers)
+        collective = _Broadcasts if self.is_gloo else all_gather_single
+        return self._start("all_gather", axes, stacked, collective, *buffers)
 
     def all_to_all(self, stacked: Tensor, axes: Axes, kind: str = "all_to_all") -> Pending:
         result = stacked.new_empty(stacked.shape)
@@ -140,6 +141,18 @@ class Ranks(Peers):
             return result
 
         return wait
+
+
+class _Broadcasts:
+    """An all-gather in place. Gloo's own gathers into a second buffer as large, and copies that."""
+
+    def __init__(self, whole: Tensor, own: Tensor, **options: Any) -> None:
+        rows = enumerate(whole.split(len(own)))
+        self._works: list[Any] = [dist.broadcast(row, group_src=i, **options) for i, row in rows]
+
+    def wait(self) -> None:
+        for work in self._works:
+            work.wait()
 
 
 def _bytes(tensor: Tensor) -> Tensor:
