@@ -31,6 +31,8 @@ _EFFORT_PER_CHOICE = 1e-4
 _PRUNING = 4
 _EFFORT_PER_PROOF = 1.0
 _SLACKS = (1.5, math.inf)
+_MANY_GROUPS = 500
+_GROUPS_WASTED = 2
 _CLEAR_LEAD = 1.03
 _MARGIN = 0.002
 _SLACKS_WHEN_SHRINKING = (4, 1.2)
@@ -192,7 +194,7 @@ class Search:
         if bounds.seconds >= self._cutoff:
             return
         # Looking near the bound first gives a smaller model, and usually the answer.
-        for slack in _SLACKS:
+        for slack in self._slacks(bounds.space):
             reach = min(bounds.seconds * slack, self._to_beat)
             pruned = bounds.prune(reach)
             self._largest = max(self._largest, pruned.size)
@@ -205,6 +207,16 @@ class Search:
                 yield reach
             if reach >= self._to_beat:
                 return
+
+    def _slacks(self, space: Space) -> Iterator[float]:
+        """Among very many groups, no one choice moves the step much, so few are ruled out.
+        Only those that waste a few groups' time at most are tried, if that gives a plan."""
+        if len(space.options) > _MANY_GROUPS * max(self._effort, 1):
+            yield 1 + _GROUPS_WASTED / len(space.options)
+            if math.isfinite(self._to_beat):
+                self.exhausted = True
+                return
+        yield from _SLACKS
 
     def _can_afford(self, choices: int) -> bool:
         """Whether a model of this size may be built. Any may, until some plan fits."""

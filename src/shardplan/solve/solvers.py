@@ -133,7 +133,7 @@ def round_off(problem: Problem, guide: Answer) -> Answer:
     reached = (
         problem.builder.evaluator(first.values)(problem.objective) if first.values else math.inf
     )
-    if reached <= (guide if is_large else first).bound * _NEAR_ENOUGH:
+    if first.values and (is_large or reached <= first.bound * _NEAR_ENOUGH):
         return first
     # Each of CP-SAT's two ways to branch is at times far slower than the other.
     second = solve_exactly(problem, 2 * _ROUNDING_EFFORT, reached, follow_relaxation=True)
