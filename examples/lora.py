@@ -1,5 +1,6 @@
 """A `Trainer` LoRA script, ported. Comments name the `TrainingArguments` that each part replaces.
 
+pip install peft
 shardplan plan examples/lora.toml -o plan.json
 shardplan apply plan.json -- examples/lora.py --output out
 """

@@ -205,6 +205,8 @@ def test_the_export_of_a_plain_module_is_its_state_dict(tmp_path):
     shardplan.export(tmp_path, tmp_path)
     expected = source_of(plan).build_random(0).state_dict()
     assert_equal(load_file(tmp_path / "model.safetensors"), dict(expected))
+    (tmp_path / "any").touch()
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "any").stat().st_mode
 
 
 def test_lora_is_exported_both_merged_and_as_an_adapter(tmp_path):

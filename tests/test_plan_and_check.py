@@ -63,9 +63,10 @@ def edit(path, old, new):
 
 def test_a_wider_mlp_is_stale_then_fails_the_gate_until_it_is_waived(run):
     edit("net.py", "512", "2048")
-    status, output, _ = run("check", str(PLAN))
+    status, output, errors = run("check", str(PLAN))
     assert status == 4
     assert "mlp.0" in output
+    assert f"`shardplan check --update {PLAN}`" in errors
     assert run("check", "--update", "plans")[0] == 0
     assert run("check", "plans")[0] == 0
     status, output, _ = run("diff", "--base", "main", "plans")

@@ -1,5 +1,6 @@
 """`shardplan check`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,10 +49,11 @@ def command(
                 out.print(f"  {line}", soft_wrap=True)
     if output_format is Format.json:
         print_json({"plans": rows})
-    if stale := sum(row["status"] == "stale" for row in rows):
-        count = "1 plan is" if stale == 1 else f"{stale} plans are"
+    if stale := [row["plan"] for row in rows if row["status"] == "stale"]:
+        count = "1 plan is" if len(stale) == 1 else f"{len(stale)} plans are"
         raise StalePlanError(
-            f"{count} stale. Run `shardplan check --update` and commit the result."
+            f"{count} stale. Run `shardplan check --update {shlex.join(stale)}` and commit the "
+            "result."
         )
 
 

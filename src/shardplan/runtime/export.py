@@ -56,7 +56,7 @@ def _write(
     for number, names in enumerate(groups, 1):
         numbered = f"model-{number:05}-of-{len(groups):05}.safetensors"
         file = numbered if len(groups) > 1 else folder["weights_file"]
-        save_file(_tensors(names, folder, shards, saved), target / file, {"format": "pt"})
+        _save(_tensors(names, folder, shards, saved), target / file)
         files.update(dict.fromkeys(names, file))
     texts = dict(folder["texts"])
     if len(groups) > 1:
@@ -64,6 +64,14 @@ def _write(
         texts[INDEX_FILE] = json.dumps(index, indent=2) + "\n"
     for name, text in texts.items():
         (target / name).write_text(text, encoding="utf-8")
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    """safetensors makes a file that only its owner can read, whatever the umask."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(mode)
 
 
 def _grouped(sizes: Mapping[str, int], most: int) -> list[list[str]]:

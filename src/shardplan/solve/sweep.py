@@ -1,5 +1,7 @@
 """Step time against the memory limit."""
 
+import itertools
+
 from shardplan.errors import NoPlanFitsError
 from shardplan.plan import Plan
 from shardplan.plan.model import Solver, Source
@@ -17,13 +19,15 @@ _NO_GAIN = 1.005
 def sweep_memory(setting: Setting, progress: Progress) -> list[Plan]:
     """From the least memory that any plan needs, to where more gains nothing."""
 
+    searches = itertools.count(1)
+
     def within(limit: int) -> Setting:
         return setting.with_cluster(
             setting.config.cluster.model_copy(update={"memory_limit": limit})
         )
 
     def best_within(limit: int, known: Priced | None = None) -> Priced:
-        progress(f"Sweeping: {limit:,} bytes")
+        progress(f"Sweeping, search {next(searches)} of at most {_LIMITS + 1}")
         limited = within(limit)
         choice = Choice(limited, pins_of(setting), lambda _: None)
         choice.compare_with_recipes()

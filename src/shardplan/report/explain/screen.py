@@ -12,7 +12,8 @@ from shardplan.report.terminal import labelled, plain, titled
 
 _HOW_TO_READ = (
     "Each split is priced with every other decision left as it is. out[N] is dim N of the op's "
-    "result, and in1[N] dim N of its second input."
+    "result, and in1[N] dim N of its second input. In [N.M], dim N is a product, and M one of "
+    "its factors."
 )
 _NONE_PRICED = (
     "The plan prices no other split here. A solved plan does so for matmuls, convolutions, "

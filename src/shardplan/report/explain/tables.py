@@ -11,7 +11,8 @@ from shardplan.report.text import clauses, module_label, percent, signed
 
 MODULE_NOTE = (
     "For one device and one step, over all of a module's repeats. Network time includes what "
-    "computation hides. Activations are those kept for one micro-batch."
+    "computation hides. Activations are those kept for one micro-batch. Weights that travel "
+    "together share one collective, which each of them counts."
 )
 
 
