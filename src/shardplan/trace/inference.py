@@ -115,6 +115,8 @@ class Inference:
             # Torch's own inference unrolls the sequence, and so fixes its length.
             time = int(args["batch_first"])
             output, *states = run(name, function, args, [fakes[0].narrow(time, 0, 1), *fakes[1:]])
+            # torch 2.11 infers a needless dim in an LSTM's last states.
+            states = [state.squeeze(1) if state.dim() == 4 else state for state in states]
             steps = fakes[0].shape[time], fakes[0].shape[1 - time], output.shape[2]
             return output.transpose(0, time).expand(steps).contiguous().transpose(0, time), *states
         if function is torch_private.grouped_matmul() and fakes[0].dtype == torch.float32:
