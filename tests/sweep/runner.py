@@ -157,7 +157,10 @@ def _may_be_empty(op: Op, strategy: Strategy) -> bool:
     weight = op.args.get(_WEIGHTS.get(op.kind, "weight"))
     if isinstance(weight, Operand) and strategy.inputs[weight.index].axes:
         return False
-    return not any(map(strategy.is_split, _CHANNELS))
+    # torch 2.11's CPU attention crashes on no heads, which no plan gives a rank.
+    heads = ("heads", "kv", "group", "h") if torch.__version__ < "2.12" else ()
+    is_attention = op.kind == "scaled_dot_product_attention"
+    return not any(map(strategy.is_split, (*_CHANNELS, *heads * is_attention)))
 
 
 def _against_eager(traced: TracedCall) -> str | None:

@@ -122,6 +122,11 @@ class Inference:
         if function is torch_private.grouped_matmul() and fakes[0].dtype == torch.float32:
             # The kernels take fp32, but their inference does not.
             return _infer_grouped_matmul(*fakes[:2])
+        if name == "aten.bincount.default" and args["weights"] is not None:
+            # torch 2.11 infers whole numbers, whatever the weights.
+            dtype = torch.float32 if fakes[1].dtype == torch.float32 else torch.float64
+            counts = run(name, function, args, fakes)
+            return counts if counts.dtype == dtype else counts.to(dtype)
         if self._on_cuda and name == "aten.scaled_dot_product_attention.default":
             # With dropout the CPU falls back to unfused attention, which has other strides.
             args = {**args, "dropout_p": 0.0}

@@ -29,7 +29,8 @@ def _spread(recorder: Recorder, op: Any, args: Arguments) -> Any:
     correction = args.get("correction", args.get("unbiased"))
     if not source.is_floating_point() or not _is_likely_split(source, dims):
         return NotImplemented
-    correction = 1 if correction is None else correction
+    # `unbiased` is a bool, which torch 2.11 cannot subtract from a symbolic size.
+    correction = 1 if correction is None else correction + 0
     mean, spread = mean_and_variance(recorder, source, dims, correction)
     if kind(op).startswith("std"):
         spread = _root(spread, 2)
