@@ -202,6 +202,8 @@ class Estimate(Record):
     step_time_s: NonNegativeFloat
     peak_memory_bytes: NonNegativeInt
     """Tensor bytes at the worst moment on the worst device."""
+    communicator_bytes: NonNegativeInt = 0
+    """Device memory that the NCCL communicators of one rank take, beside its tensors."""
     flops: NonNegativeInt
     """Matmul, convolution and attention FLOPs of one step over the cluster, less recomputation."""
     recomputed_flops: NonNegativeInt
@@ -219,6 +221,11 @@ class Estimate(Record):
     timeline: list[Phase]
     stages: list[StageEstimate] = []
     """Empty without a pipeline."""
+    unpriced_ops: list[str] = []
+    """Ops that could not be priced, and count as free."""
+    quadratic_attention: list[str] = []
+    """Attention ops that get no fused kernel on the declared device, and so save a matrix of the
+    length squared."""
 
 
 class Solver(Record):
