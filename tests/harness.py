@@ -20,6 +20,7 @@ from shardplan.runtime.apply import shard, trace_as_planned
 from shardplan.runtime.compare import (
     TOLERANCE,
     differences,
+    perturb_constant_weights,
     reference_batches,
     sharded_step,
     unsharded_step,
@@ -73,6 +74,11 @@ def plan_for(config, random=None):
     return loads(dumps(plan), "plan.json")
 
 
+def built(source, seed=0):
+    """The model that `sharded` starts from."""
+    return perturb_constant_weights(source.build_random(seed), seed)
+
+
 _BUILT = {}
 
 
@@ -82,7 +88,7 @@ def sharded(plan, seed=0, traced=None):
     key = _what_is_traced(plan.config), seed
     if key not in _BUILT:
         _BUILT.clear()
-        model = source.build_random(seed)
+        model = built(source, seed)
         _BUILT[key] = model, traced or trace_as_planned(model, plan, source.loss)
     model, traced = _BUILT[key]
     return shard(copy.deepcopy(model), plan, traced, source.loss), copy.deepcopy(model), source

@@ -4,7 +4,7 @@ import itertools
 import os
 
 import pytest
-from harness import assert_match, factory_config, plan_for
+from harness import assert_match, built, factory_config, plan_for
 from zoo import DIRECTORY
 
 from shardplan.models import ModelSource
@@ -23,7 +23,7 @@ def config_of(seed):
 def can_judge(config):
     """Where fp32 rounding alone takes the unsharded model past the tolerance, it is no judge."""
     source = ModelSource(config, DIRECTORY)
-    models = source.build_random(0), source.build_random(0).double()
+    models = built(source), built(source).double()
     steps = (unsharded_step(model, [source.make_batch(12, None)], None) for model in models)
     return all(each.error < TOLERANCE for each in differences(*steps))
 

@@ -51,7 +51,14 @@ def _print_report(report: dict[str, Any]) -> None:
     out.print(launching.costs_table(report), "")
     if report["dropout_turned_off"]:
         out.print("Dropout was off for the comparison, and on for time and memory.")
+    if report["surrogate_loss"]:
+        out.print(
+            "The model returned no loss, so both steps used a surrogate loss of its outputs. Your "
+            "own loss was not checked: name it in the config's model.loss.",
+            style="yellow",
+        )
     if report["passed"]:
-        out.print("Verified: the sharded step matches the unsharded one.", style="green")
+        caveat = ", under the surrogate loss" if report["surrogate_loss"] else ""
+        out.print(f"Verified: the sharded step matches the unsharded one{caveat}.", style="green")
     else:
         out.print("FAILED: the sharded step differs from the unsharded one.", style="bold red")

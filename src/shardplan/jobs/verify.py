@@ -20,6 +20,7 @@ from shardplan.runtime.compare import (
     Difference,
     Results,
     differences,
+    perturb_constant_weights,
     reference_batches,
     sharded_step,
     unsharded_step,
@@ -33,7 +34,6 @@ BF16_FACTOR = 3
 """How many times the unsharded bf16 run's error the sharded run may have."""
 BF16_ROUNDING = 2**-8
 """One rounding to bf16 is always allowed, as the unsharded error may be tiny by chance."""
-_PERTURBATION = 0.05
 
 
 def run(path: str, seed: int) -> dict[str, Any]:
@@ -78,19 +78,14 @@ def verify(plan: Plan, source: ModelSource, seed: int = 0) -> dict[str, Any]:
         "device": ranks.device.type,
         "precision": plan.config.train.precision,
         "dropout_turned_off": steady is not traced,
+        "surrogate_loss": not traced.has_loss,
         "checks": checks,
         **measured_costs(plan, ranks, trainer.seconds, peak),
     }
 
 
-@torch.no_grad()
 def _build(source: ModelSource, seed: int) -> nn.Module:
-    """A weight that starts as zeros or ones would hide a fault in its layout, or in a gradient."""
-    model, generator = source.build_random(seed), torch.Generator().manual_seed(seed)
-    for weight in model.parameters():
-        if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
-            weight.add_(_PERTURBATION * torch.randn(weight.shape, generator=generator))
-    return model
+    return perturb_constant_weights(source.build_random(seed), seed)
 
 
 def _random_state(device: torch.device) -> list[int]:

@@ -17,6 +17,7 @@ TOLERANCE = 1e-4
 _FLOOR = 0.01
 """Some true gradients are zero, so no norm counts as less than this share of the largest."""
 _LEARNING_RATE = 0.1
+_PERTURBATION = 0.05
 
 Tensors = dict[str, Tensor | None]
 Results = dict[str, Tensors]
@@ -29,6 +30,16 @@ class Difference:
     compared: int
     worst: str
     error: float
+
+
+@torch.no_grad()
+def perturb_constant_weights(model: nn.Module, seed: int) -> nn.Module:
+    """A weight that starts as zeros or ones would hide a fault in its layout, or in a gradient."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
+            weight.add_(_PERTURBATION * torch.randn(weight.shape, generator=generator))
+    return model
 
 
 def sharded_step(model: ShardedModel, batch: dict[str, Any]) -> Results:
