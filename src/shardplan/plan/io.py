@@ -15,7 +15,8 @@ from shardplan.errors import InputError
 from shardplan.files import normalize_text, read_text, write_atomically
 from shardplan.plan.consistency import check_consistency
 from shardplan.plan.json_text import REPAIR, line_of, parse_json
-from shardplan.plan.model import FORMAT_VERSION, Plan
+from shardplan.plan.model import Plan
+from shardplan.plan.versions import COST_MODEL, FORMAT_VERSION, TRACE_VERSION
 
 MAX_PLAN_BYTES = 64 * 2**20
 SIGNIFICANT_DIGITS = 6
@@ -63,6 +64,8 @@ def loads(text: str, name: str = "plan") -> Plan:
     text = normalize_text(text, name)
     document = parse_json(text, name)
     _check_format_version(document, name)
+    _refuse_newer(document, ("graph", "trace_version"), TRACE_VERSION, name)
+    _refuse_newer(document, ("estimate", "cost_model"), COST_MODEL, name)
     _read_typed_dims_mappings(document)
     try:
         plan = Plan.model_validate(document)
@@ -129,6 +132,17 @@ def _check_format_version(document: Any, name: str) -> None:
         raise InputError(
             f"{name}: format_version {version} is newer than this shardplan reads "
             f"({FORMAT_VERSION}); upgrade shardplan"
+        )
+
+
+def _refuse_newer(document: dict[str, Any], key: tuple[str, str], known: int, name: str) -> None:
+    """Runs before validation, which would blame a newer release's plan for its new fields."""
+    table = document.get(key[0])
+    version = table.get(key[1]) if isinstance(table, dict) else None
+    if type(version) is int and version > known:
+        raise InputError(
+            f"{name}: {format_key(key)} {version} is newer than this shardplan knows ({known}); "
+            "upgrade shardplan, or make the plan again with `shardplan plan`"
         )
 
 

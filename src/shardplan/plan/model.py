@@ -4,7 +4,7 @@ Names of parameters, ops and modules are the model's own. Repeated blocks share 
 has `*` or `{first..last}` in place of the block's number; see `shardplan.plan.names`.
 """
 
-from typing import Annotated, Final, Literal
+from typing import Annotated, Literal
 
 from pydantic import (
     BaseModel,
@@ -18,10 +18,9 @@ from pydantic import (
 
 from shardplan.config import Config
 
-FORMAT_VERSION: Final = 1
-
 DimsMapping = list[list[NonNegativeInt]]
 Residency = Literal["per_use", "held", "accumulated"]
+SolverStatus = Literal["optimal", "effort_limit", "unproven", "recipe", "random"]
 CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send"]
 
 
@@ -38,11 +37,15 @@ class Source(Record):
     """The `--set key=value` arguments."""
     random_seed: int | None = None
     """The `--random` seed, for a plan that was drawn and not solved."""
+    given_keys: list[str] | None = None
+    """The keys that the config, its cluster file or an override set. The others are defaults."""
 
 
 class Fingerprint(Record):
     """The traced graph that the decisions refer to."""
 
+    trace_version: PositiveInt = 1
+    """Which of shardplan's tracers made the hashes. Those of different tracers may differ."""
     digest: str
     """A hash of every op, shape and connection."""
     modules: dict[str, str]
@@ -229,7 +232,9 @@ class Estimate(Record):
 
 
 class Solver(Record):
-    status: Literal["optimal", "effort_limit", "recipe", "random"]
+    status: SolverStatus
+    """`optimal`: the gap is at most 1%. `effort_limit`: it is more, and the search was cut short.
+    `unproven`: the search ran to its end, and its bound proves no such gap."""
     gap: Annotated[float, Field(ge=0, le=1)]
     """(step time - proven bound) / step time."""
 
@@ -256,6 +261,8 @@ class Plan(Record):
     """How to shard one model on one cluster, and what that is estimated to cost."""
 
     format_version: Literal[1]
+    versions: dict[str, str] = {}
+    """Of torch, transformers, OR-Tools and shardplan when it was made."""
     source: Source
     config: Config
     """The config with every default and preset filled in."""

@@ -6,8 +6,9 @@ from shardplan.errors import InputError, StalePlanError
 from shardplan.graph.fingerprint import graph_digest, module_digests
 from shardplan.graph.ir import Graph
 from shardplan.plan import Plan
-from shardplan.plan.model import Factor, Parameter, Pipeline, Schedule
+from shardplan.plan.model import Factor, Fingerprint, Parameter, Pipeline, Schedule
 from shardplan.plan.names import Lookup, compress, compress_ranges, expand_ranges, family
+from shardplan.plan.versions import TRACE_VERSION
 from shardplan.program.actions import Checkpoint, crossing_pair
 from shardplan.program.chunking import chunked
 from shardplan.program.decisions import (
@@ -23,6 +24,17 @@ from shardplan.program.outline import outline, training_outline
 from shardplan.spmd.factored import Factored
 from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh
 from shardplan.spmd.signature import Signature, Strategy
+from shardplan.trace.inputs import Inputs
+
+
+def describe_graph(graph: Graph, inputs: Inputs) -> Fingerprint:
+    return Fingerprint(
+        trace_version=TRACE_VERSION,
+        digest=graph_digest(graph),
+        modules=compress(module_digests(graph)),
+        inputs=inputs.to_json(),
+        sizes=inputs.sizes,
+    )
 
 
 def describe_ops(decisions: Decisions) -> dict[str, dict[str, list[int]]]:

@@ -5,12 +5,13 @@ from typing import Literal
 
 from shardplan.cost.estimate import estimate
 from shardplan.errors import InputError, NoPlanFitsError
-from shardplan.graph.fingerprint import graph_digest, module_digests
 from shardplan.plan import FORMAT_VERSION, Plan
-from shardplan.plan.model import Baseline, Fingerprint, MeshSpec, Solver, Source
-from shardplan.plan.names import Lookup, compress
+from shardplan.plan.model import Baseline, MeshSpec, Solver, Source
+from shardplan.plan.names import Lookup
+from shardplan.plan.versions import installed_versions
 from shardplan.program.axes import context_axes, expert_axes
 from shardplan.program.binding import (
+    describe_graph,
     describe_ops,
     describe_parameters,
     describe_pipeline,
@@ -108,14 +109,10 @@ def write_down(
     pricer = setting.pricer(decisions.mesh, decisions.micro_batches)
     return Plan(
         format_version=FORMAT_VERSION,
+        versions=installed_versions(),
         source=source,
         config=setting.config,
-        graph=Fingerprint(
-            digest=graph_digest(graph),
-            modules=compress(module_digests(graph)),
-            inputs=inputs.to_json(),
-            sizes=inputs.sizes,
-        ),
+        graph=describe_graph(graph, inputs),
         mesh=MeshSpec(
             shape=list(decisions.mesh),
             data_axes=list(decisions.data_axes),
