@@ -1,12 +1,11 @@
 """Sees through PEFT's wrappers, without importing PEFT."""
 
-import re
 from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
-_WRAPPING = re.compile(r"\.(?:base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+from shardplan.compat.peft_names import unwrapped_name
 
 
 def is_peft(model: nn.Module) -> bool:
@@ -21,8 +20,8 @@ def base_of(model: nn.Module) -> tuple[str, Any]:
 
 
 def plain_name(name: str, prefix: str) -> str:
-    """What a tensor was called before PEFT wrapped its module."""
-    return _WRAPPING.sub("", f".{name.removeprefix(prefix)}")[1:]
+    """What the base model calls a tensor."""
+    return unwrapped_name(name.removeprefix(prefix))
 
 
 def adapter_of(model: nn.Module, name: str) -> tuple[Any, str] | None:

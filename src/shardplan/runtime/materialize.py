@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from shardplan.compat.pinned import pinned_to_fp32
 from shardplan.errors import InputError
 from shardplan.runtime.agreement import first_disagreement, gathered, together
 from shardplan.runtime.initialize import Initializer, tensors_hidden
@@ -110,6 +111,7 @@ def materialize(
 
 def _entries(model: nn.Module, stored: Stored, ranks: Ranks, precision: str) -> dict[str, _Entry]:
     entries: dict[int, _Entry] = {}
+    pinned = pinned_to_fp32(model, precision)
     parameters = model.named_parameters(remove_duplicate=False)
     for name, tensor in (*parameters, *model.named_buffers(remove_duplicate=False)):
         if id(tensor) not in entries:
@@ -117,7 +119,12 @@ def _entries(model: nn.Module, stored: Stored, ranks: Ranks, precision: str) -> 
             is_absent = is_parameter and name not in stored
             part = shard_slices(tensor.shape, stored.get(name, ((),) * tensor.dim()), ranks)
             part = (slice(0, 0),) * len(part) if is_absent else part
-            dtype = stored_dtype(tensor.dtype, precision) if is_parameter else tensor.dtype
+            if name in pinned:
+                dtype = stored_dtype(tensor.dtype, "fp32")
+            elif is_parameter:
+                dtype = stored_dtype(tensor.dtype, precision)
+            else:
+                dtype = tensor.dtype
             entries[id(tensor)] = _Entry(tensor, dtype, part, is_absent)
         path, _, attribute = name.rpartition(".")
         entries[id(tensor)].names.append(name)
