@@ -16,7 +16,6 @@ from shardplan.plan import Plan, read_plan
 from shardplan.plan.names import Lookup
 from shardplan.program.binding import first_difference, parameter_difference
 from shardplan.runtime.agreement import first_disagreement, together
-from shardplan.runtime.batches import checksum
 from shardplan.runtime.engine import Engine
 from shardplan.runtime.guards import Snapshot
 from shardplan.runtime.host import HostMemory
@@ -24,6 +23,7 @@ from shardplan.runtime.materialize import materialize
 from shardplan.runtime.model import ShardedModel, sharded_class
 from shardplan.runtime.parking import offload_state_of
 from shardplan.runtime.ranks import Ranks, join
+from shardplan.runtime.readback import checksums
 from shardplan.trace.inputs import Inputs
 from shardplan.trace.tracer import LossFunction, Trace, trace
 
@@ -122,7 +122,7 @@ def shard(
     with together(ranks):
         _refuse_meta_constants(model, traced)
         engine = Engine(model, plan, traced, loss, ranks)
-    sums = {f"the checksum of {name}": checksum({name: t}) for name, t in traced.constants.items()}
+    sums = {f"the checksum of {name}": value for name, value in checksums(traced.constants).items()}
     if difference := first_disagreement(ranks, sums):
         raise InputError(
             f"The model reads a tensor that is neither a parameter nor a buffer, and {difference}. "

@@ -15,6 +15,7 @@ from shardplan.errors import InputError
 from shardplan.graph.sizes import BATCH
 from shardplan.runtime.agreement import HEADER_LENGTH, exchange, gathered
 from shardplan.runtime.ranks import Ranks
+from shardplan.runtime.readback import read_together, sample_of
 from shardplan.spmd.layout import Axes, group_size
 from shardplan.trace.inputs import Inputs, Placeholder
 from shardplan.trace.trees import map_tree, tree_leaves
@@ -22,6 +23,14 @@ from shardplan.trace.trees import map_tree, tree_leaves
 _MOST_LENGTHS = HEADER_LENGTH - 5
 _PADDING = {"labels": -100, "attention_mask": 0, "decoder_attention_mask": 0, "position_ids": 0}
 _PADDING |= {"input_ids": 0, "decoder_input_ids": 0, "token_type_ids": 0}
+_IS_PADDED = (
+    "The batch has padding, but the plan was made for batches without. Set "
+    'batch.masking = "padded" and plan again.'
+)
+_IS_PACKED = (
+    "The batch packs several sequences into a row, but the plan was made for one a row. Set "
+    'batch.masking = "packed" and plan again.'
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,7 @@ class BatchRules:
         """`mode` is whatever else must be the same on all ranks, and `problem` a fault that this
         rank has already found."""
         lengths, arguments, tensors = dict[str, int](), {}, {}
+        mask, positions = given.get("attention_mask"), given.get("position_ids")
         try:
             given = self._without_idle_masks(given)
             tensors = tree_leaves(given, Tensor)
@@ -63,8 +73,13 @@ class BatchRules:
         placeholders = tree_leaves(arguments, Placeholder)
         # An input that has no rows is taken to be the same everywhere, so it has to be.
         common = {path: tensors[path] for path, each in placeholders.items() if not each.is_batched}
-        form = zlib.crc32(repr((arguments, mode, checksum(common))).encode())
-        content = checksum(tensors) if shared and not problem else 0
+        samples = {path: sample_of(t) for path, t in (tensors if shared else common).items()}
+        faults = self._masking_faults(mask, positions)
+        values = read_together(samples | faults)
+        problem = next((message for message in faults if any(values[message])), problem)
+        sums = {path: zlib.crc32(values[path]) for path in samples}
+        form = zlib.crc32(repr((arguments, mode, [sums[path] for path in common])).encode())
+        content = zlib.crc32(repr(sums).encode())
         header = [bool(problem), form, seed, rows, content, *(lengths[name] for name in names)]
         table = exchange(self.ranks, header)
         if table[:, 0].any() or (table[:, 1] != form).any():
@@ -94,23 +109,20 @@ class BatchRules:
                 "Leave num_items_in_batch out of the batch. forward_backward already averages the "
                 "loss over the labelled tokens of all ranks and micro-batches."
             )
-        mask, positions = kept.get("attention_mask"), kept.get("position_ids")
-        has_padding = isinstance(mask, Tensor) and not mask.all()
-        if isinstance(mask, Tensor) and "attention_mask" not in planned:
-            del kept["attention_mask"]
-            if has_padding:
-                raise InputError(
-                    "The batch has padding, but the plan was made for batches without. Set "
-                    'batch.masking = "padded" and plan again.'
-                )
-        if "position_ids" not in planned and _is_packed(positions, mask):
-            raise InputError(
-                "The batch packs several sequences into a row, but the plan was made for one "
-                'a row. Set batch.masking = "packed" and plan again.'
-            )
+        if "attention_mask" not in planned:
+            kept.pop("attention_mask", None)
         constants = {k: v for k, v in planned.items() if not tree_leaves(v, Placeholder)}
         ordered = [*(k for k in planned if k in kept or k in constants), *sorted(kept)]
         return {key: {**constants, **kept}[key] for key in ordered}
+
+    def _masking_faults(self, mask: Any, positions: Any) -> dict[str, Tensor]:
+        """Per message, a flag that is set if the batch has that fault."""
+        planned, faults = self.planned.arguments, {}
+        if isinstance(mask, Tensor) and "attention_mask" not in planned:
+            faults[_IS_PADDED] = ~mask.all()
+        if isinstance(positions, Tensor) and positions.dim() and "position_ids" not in planned:
+            faults[_IS_PACKED] = _is_packed(positions, mask)
+        return faults
 
     def _describe(self, given: dict[str, Any], sizes: dict[str, int], most_rows: int) -> Any:
         planned = self.planned.tensors
@@ -206,22 +218,11 @@ class BatchRules:
             tensors[path] = torch.nn.functional.pad(tensors[path], (0, missing), value=value)
 
 
-def _is_packed(positions: Any, mask: Any) -> bool:
+def _is_packed(positions: Tensor, mask: Any) -> Tensor:
     """Whether positions start again among the tokens that are not padding."""
-    if not isinstance(positions, Tensor) or not positions.dim():
-        return False
     restarts = positions.diff(dim=-1) != 1
     if isinstance(mask, Tensor) and mask.shape == positions.shape:
-        restarts &= mask[..., 1:].bool() & mask[..., :-1].bool()
-    return bool(restarts.any())
-
-
-def checksum(tensors: Mapping[str, Tensor]) -> int:
-    """Of a few thousand elements from each tensor, which is enough to tell two batches apart."""
-    total = 0
-    for tensor in tensors.values():
-        sample = tensor.detach().flatten()[:: 1 + tensor.numel() // 4096].cpu().clone()
-        total = (
-            zlib.crc32(sample.view(torch.uint8).numpy().tobytes(), total) if len(sample) else total
-        )
-    return total
+        device = positions.device if mask.is_cpu else mask.device
+        is_token = mask.to(device, non_blocking=True).bool()
+        restarts = restarts.to(device, non_blocking=True) & is_token[..., 1:] & is_token[..., :-1]
+    return restarts.any()

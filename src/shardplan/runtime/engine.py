@@ -17,6 +17,7 @@ from shardplan.program.binding import bind, training_graph
 from shardplan.program.decisions import Decisions
 from shardplan.program.lower import Program, lower
 from shardplan.runtime.batches import Batch, BatchRules
+from shardplan.runtime.constants import DeviceCopies
 from shardplan.runtime.executor import Executable, Run, Step, attached
 from shardplan.runtime.host import HostMemory, Link, link_to_host
 from shardplan.runtime.materialize import Absent
@@ -62,6 +63,7 @@ class Engine:
         self.host = cache(lambda: HostMemory(self.link()))
         self.absent = Absent()
         self._loss = loss
+        self._constants = DeviceCopies(ranks.device)
         pad_token = getattr(getattr(model, "config", None), "pad_token_id", None)
         self._rules = BatchRules(traced.inputs, self.data_axes, ranks, pad_token or 0)
         self.planned = Variant(traced, self._bind(traced, training_graph(plan, traced.graph), True))
@@ -265,7 +267,8 @@ class Engine:
             graph.inputs[name]: tensor[start:stop] if name in batched else tensor
             for name, tensor in batch.tensors.items()
         }
-        tensors.update({graph.constants[k]: v for k, v in variant.trace.constants.items()})
+        for name, constant in variant.trace.constants.items():
+            tensors[graph.constants[name]] = self._constants.on_device(constant)
         for name, value in graph.buffers.items():
             buffer = self.model.get_buffer(name)
             # Backward must see the value that forward saw.

@@ -142,8 +142,14 @@ class PythonState:
             else:
                 (container.update if isinstance(container, set) else container.extend)(content)
 
-        kind = next((k for k in (dict, set) if isinstance(container, k)), list)
-        self.places.append(Place(label, partial(kind, container), refill))
+        self.places.append(Place(label, partial(_shallow_copy, container), refill))
+
+
+def _shallow_copy(container: Any) -> Any:
+    if isinstance(container, dict):
+        # A subclass's `__getitem__` may build something new from what is stored.
+        return {key: dict.__getitem__(container, key) for key in container}
+    return set(container) if isinstance(container, set) else list(container)
 
 
 def _generator(thing: Any, label: str) -> Place | None:
