@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardplan import torch_private
+from shardplan.compat.pinned import precisions
 from shardplan.trace.mutation import current_value
 from shardplan.trace.recorder import Recorder
 from shardplan.trace.traced import Traced, Untraceable
@@ -40,9 +41,10 @@ class StandIns:
         for path, module in model.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
                 self._refuse(f"{path}.", "it is TorchScript; use the module that it was made from")
+        precision_of = precisions(model, precision)
         for name, parameter in model.named_parameters():
             self._check(name, parameter)
-            dtype = compute_dtype(parameter.dtype, precision)
+            dtype = compute_dtype(parameter.dtype, precision_of[name])
             tensor = self._stand_in(parameter, dtype, parameter.requires_grad)
             tensor.slot.frozen = f"the parameter {name}; change parameters outside forward"
             torch_private.mark_as_parameter(tensor)
