@@ -11,6 +11,8 @@ import pytest
 from report_plans import runner
 from test_diff_git import commit, git
 
+from shardplan.plan.versions import COST_MODEL
+
 MODEL = """
 import torch
 from torch import nn
@@ -99,11 +101,16 @@ def test_a_changed_key_or_op_or_estimate_is_named(run):
     assert "estimate.step_time_s" in json.loads(output)["plans"][0]["reasons"][0]
 
 
-def test_an_estimate_of_another_cost_model_is_flagged_and_not_stale(run):
-    edit(PLAN, '"cost_model": 1', '"cost_model": 99')
+def test_an_estimate_of_an_older_cost_model_is_priced_again_and_not_stale(run):
+    edit(PLAN, f'"cost_model": {COST_MODEL}', '"cost_model": 1')
     status, output, _ = run("check", "plans")
     assert status == 0
-    assert "cost model 99" in output
+    assert "cost model 1" in output and "priced again" in output
+
+
+def test_check_passes_over_other_json_in_a_folder(run):
+    Path("plans/notes.json").write_text('{"owner": "us"}')
+    assert run("check", "plans")[:2] == (0, f"{PLAN}: current\n")
 
 
 def test_earlier_decisions_stay_unless_new_ones_are_clearly_better(run):

@@ -6,18 +6,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardplan.config import LoadedConfig, load_config
-from shardplan.cost.estimate import COST_MODEL, estimate
+from shardplan.config import Config, LoadedConfig, load_config
+from shardplan.config.problems import format_key, leaves
+from shardplan.config.units import format_seconds
 from shardplan.errors import InputError
+from shardplan.files import read_text
 from shardplan.plan import Plan, dumps, loads
-from shardplan.planning import trace_config
-from shardplan.program.binding import first_difference
-from shardplan.report.diff.changes import input_changes
+from shardplan.plan.io import MAX_PLAN_BYTES
+from shardplan.plan.json_text import parse_json
+from shardplan.plan.versions import COST_MODEL, TRACE_VERSION
+from shardplan.planning import recorded_source, trace_config
+from shardplan.program.staleness import first_difference
+from shardplan.program.upgrade import upgrade_note
+from shardplan.report import facts, figures
+from shardplan.report.diff.changes import Change, default_changes, edits
+from shardplan.solve.planner import solve
+from shardplan.solve.repricing import priced_again
 from shardplan.solve.search import Progress
 from shardplan.solve.setting import Setting
 
 _ROUNDING = 2e-5
 """A plan holds six significant digits."""
+_MOST_FIGURES = 3
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,9 @@ class Verdict:
     reasons: list[str]
     """Why the plan is stale; empty if it is current."""
     notes: list[str]
+    """What an upgrade of shardplan has changed. None of it makes the plan stale."""
     setting: Setting
+    loaded: LoadedConfig
 
 
 def config_of(plan: Plan, path: Path) -> LoadedConfig:
@@ -41,33 +53,90 @@ def config_of(plan: Plan, path: Path) -> LoadedConfig:
 def check_plan(plan: Plan, path: Path, progress: Progress) -> Verdict:
     loaded = config_of(plan, path)
     setting = trace_config(loaded, progress)
-    inputs = plan.graph.model_copy(update={"inputs": setting.trace.inputs.to_json()})
-    today = plan.model_copy(update={"config": loaded.config, "graph": inputs})
-    changes = input_changes(plan, today)
-    reasons = [
-        f"{each.aspect} {each.subject} was {each.old}, and is {each.new}" for each in changes
-    ]
+    today = plan.model_copy(
+        update={
+            "source": recorded_source(plan.source, loaded),
+            "config": loaded.config,
+            "graph": plan.graph.model_copy(update={"inputs": setting.trace.inputs.to_json()}),
+        }
+    )
+    reasons = list(map(_sentence, edits(plan, today)))
     if difference := first_difference(plan, setting.graph):
         reasons.append(difference)
     if reasons:
-        return Verdict(reasons, [], setting)
-    if plan.estimate.cost_model != COST_MODEL:
-        note = (
-            f"its estimate is from cost model {plan.estimate.cost_model}, and this shardplan has "
-            f"{COST_MODEL}; it was not priced again"
-        )
-        return Verdict([], [note], setting)
+        return Verdict(reasons, [], setting, loaded)
+
     progress("Pricing")
-    return Verdict(_misestimates(plan, setting), [], setting)
+    notes = _version_notes(plan, setting)
+    if not notes and (reasons := _misestimates(plan, _setting_for(plan.config, setting))):
+        return Verdict(reasons, [], setting, loaded)
+    notes += [f"the default of {_sentence(each)}" for each in default_changes(plan, today)]
+    if new_keys := _new_keys(plan, path):
+        notes.append(f"new keys take their defaults: {', '.join(new_keys)}")
+    if notes:
+        # Other defaults than the hardware's figures would ask for other decisions.
+        size = plan.config.cluster.model_dump(include={"nodes", "devices_per_node"})
+        cluster = loaded.config.cluster.model_copy(update=size)
+        config = plan.config.model_copy(update={"cluster": cluster})
+        notes += _new_figures(plan, priced_again(plan, _setting_for(config, setting)))
+    return Verdict([], notes, setting, loaded)
+
+
+def updated(plan: Plan, verdict: Verdict, progress: Progress) -> Plan:
+    """The plan made again. It keeps its decisions unless new ones are clearly better."""
+    return solve(verdict.setting, recorded_source(plan.source, verdict.loaded), progress, plan)
+
+
+def _sentence(change: Change) -> str:
+    subject = change.subject if change.aspect == "default" else f"{change.aspect} {change.subject}"
+    return f"{subject} was {change.old}, and is {change.new}"
+
+
+def _setting_for(config: Config, traced: Setting) -> Setting:
+    return traced if config == traced.config else Setting(config, traced.trace, traced.aliases)
+
+
+def _version_notes(plan: Plan, setting: Setting) -> list[str]:
+    notes = []
+    if plan.graph.trace_version < TRACE_VERSION:
+        same_graph = (
+            f"it is from an older shardplan (trace version {plan.graph.trace_version}, now "
+            f"{TRACE_VERSION}), which traced the model to the same ops"
+        )
+        notes.append(upgrade_note(plan, setting.trace) or same_graph)
+    if plan.estimate.cost_model < COST_MODEL:
+        notes.append(
+            f"its estimate is from cost model {plan.estimate.cost_model}, and this shardplan has "
+            f"{COST_MODEL}"
+        )
+    return notes
+
+
+def _new_keys(plan: Plan, path: Path) -> list[str]:
+    """Those that reading the plan filled in."""
+    document = parse_json(read_text(path, "plan", MAX_PLAN_BYTES), str(path))
+    stored = dict(leaves(document["config"]))
+    filled = leaves(plan.config.model_dump(mode="json"))
+    return [format_key(key) for key, _ in filled if key not in stored]
+
+
+def _new_figures(stored: Plan, fresh: Plan) -> list[str]:
+    was, now = (format_seconds(plan.estimate.step_time_s) for plan in (stored, fresh))
+    notes = [
+        f"priced again: step time {now} (was {was}); peak memory {facts.memory_headline(fresh)} "
+        f"(was {facts.memory_headline(stored)})"
+    ]
+    if figures.headroom(fresh) < 0:
+        notes.append("it no longer fits its memory limit; `shardplan check --update` plans again")
+    return notes
 
 
 def _misestimates(plan: Plan, setting: Setting) -> list[str]:
-    mesh = tuple(plan.mesh.shape)
-    priced = setting.repriced(plan)
-    fresh = estimate(priced.simulation, setting.pricer(mesh, plan.micro_batches))
-    again = loads(dumps(plan.model_copy(update={"estimate": fresh})), "plan").estimate
+    again = loads(dumps(priced_again(plan, setting)), "plan").estimate
     found = list(_differences("estimate", plan.estimate.model_dump(), again.model_dump()))
-    return found[:3] + [f"and {len(found) - 3} more figures differ"] * (len(found) > 3)
+    if len(found) > _MOST_FIGURES:
+        found[_MOST_FIGURES:] = [f"and {len(found) - _MOST_FIGURES} more figures differ"]
+    return found
 
 
 def _differences(name: str, written: Any, priced: Any) -> Iterator[str]:

@@ -25,7 +25,12 @@ def make_plan(
 ) -> Plan:
     """The decisions of an `earlier` plan are kept unless new ones are clearly better."""
     with cached_trace(loaded, progress) as entry:
-        return solve(Setting(loaded.config, entry.trace, entry.aliases), source, progress, earlier)
+        setting = Setting(loaded.config, entry.trace, entry.aliases)
+        return solve(setting, recorded_source(source, loaded), progress, earlier)
+
+
+def recorded_source(source: Source, loaded: LoadedConfig) -> Source:
+    return source.model_copy(update={"given_keys": loaded.given_keys})
 
 
 @contextmanager

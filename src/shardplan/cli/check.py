@@ -13,7 +13,9 @@ from shardplan.errors import InputError, StalePlanError
 
 def command(
     plans: Annotated[list[Path], typer.Argument(help="Plans, or folders of them.")],
-    update: Annotated[bool, typer.Option("--update", help="Rewrite the stale plans.")] = False,
+    update: Annotated[
+        bool, typer.Option("--update", help="Rewrite the stale plans, and an older release's.")
+    ] = False,
     output_format: Annotated[Format, typer.Option("--format")] = Format.text,
 ) -> None:
     """Trace each plan's model again, and say whether the plan is still true of it.
@@ -25,16 +27,16 @@ def command(
     paths = [path for given in plans for path in _plans_in(given)]
     loaded = {path: read_plan(path) for path in paths}
 
-    from shardplan.checking import check_plan
-    from shardplan.solve.planner import solve
+    from shardplan.checking import check_plan, updated
 
     rows: list[dict[str, Any]] = []
     for path, plan in loaded.items():
         with progress(quiet=True) as report:
             verdict = check_plan(plan, path, report)
-            status = "current" if not verdict.reasons else "updated" if update else "stale"
-            if status == "updated":
-                write_plan(solve(verdict.setting, plan.source, report, plan), path)
+            status = "stale" if verdict.reasons else "current"
+            if update and (verdict.reasons or verdict.notes):
+                status = "updated"
+                write_plan(updated(plan, verdict, report), path)
         rows.append(
             {
                 "plan": str(path),
@@ -58,8 +60,10 @@ def command(
 
 
 def _plans_in(given: Path) -> list[Path]:
+    from shardplan.report.diff.places import OnDisk, plan_texts
+
     if not given.is_dir():
         return [given]
-    if found := sorted(given.rglob("*.json")):
-        return found
-    raise InputError(f"The folder {given} holds no plans. Name one that has .json files.")
+    if names := plan_texts(OnDisk(given)):
+        return [given / name for name in names]
+    raise InputError(f"The folder {given} holds no plans. Name one that does.")

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from shardplan.config.cluster import cluster_notes
 from shardplan.config.model import MODEL_SOURCES, Config
-from shardplan.config.problems import KeyPath, first_problem, format_key
+from shardplan.config.problems import KeyPath, first_problem, format_key, leaves
 from shardplan.config.toml import Override, TomlFile, parse_override, read_toml
 from shardplan.config.units import TYPED_BY_HAND
 from shardplan.config.values import flatten_pins
@@ -31,6 +31,8 @@ class LoadedConfig:
     """Assumptions that the user should hear of."""
     overrides: list[str] = field(default_factory=list)
     """The overrides as a plan records them: with no absolute paths."""
+    given_keys: list[str] | None = None
+    """The keys that the files or the overrides set. The others are defaults."""
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> LoadedConfig:
@@ -61,7 +63,14 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> LoadedConfig
         directory,
         notes=cluster_notes(config.cluster, set(data["cluster"])),
         overrides=[_portable_override(change, directory) for change in changes],
+        given_keys=_given_keys(data),
     )
+
+
+def _given_keys(data: dict[str, Any]) -> list[str]:
+    """Only the cluster has tables whose own keys have defaults."""
+    keys = (key if key[0] == "cluster" else key[:2] for key, _ in leaves(data))
+    return sorted(set(map(format_key, keys)))
 
 
 def _place(key: KeyPath, file: TomlFile, changes: Sequence[Override]) -> str:

@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -57,6 +57,15 @@ def format_key(key: KeyPath) -> str:
         f".{part}" if re.fullmatch(r"[A-Za-z_][\w-]*", str(part)) else f"[{json.dumps(part)}]"
         for part in key
     ).removeprefix(".")
+
+
+def leaves(value: Any, key: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Each value in nested tables that is not None, with its key."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from leaves(item, (*key, name))
+    elif value is not None:
+        yield key, value
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

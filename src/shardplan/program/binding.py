@@ -1,5 +1,6 @@
 """Writes decisions down by name, and reads them back against a graph."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from shardplan.errors import InputError, StalePlanError
@@ -7,7 +8,7 @@ from shardplan.graph.fingerprint import graph_digest, module_digests
 from shardplan.graph.ir import Graph
 from shardplan.plan import Plan
 from shardplan.plan.model import Factor, Fingerprint, Parameter, Pipeline, Schedule
-from shardplan.plan.names import Lookup, compress, compress_ranges, expand_ranges, family
+from shardplan.plan.names import Lookup, compress, compress_ranges, expand_ranges
 from shardplan.plan.versions import TRACE_VERSION
 from shardplan.program.actions import Checkpoint, crossing_pair
 from shardplan.program.chunking import chunked
@@ -20,7 +21,9 @@ from shardplan.program.decisions import (
     followed,
     source_layouts,
 )
+from shardplan.program.derive import derived_strategy
 from shardplan.program.outline import outline, training_outline
+from shardplan.program.staleness import first_difference, parameter_difference  # noqa: F401
 from shardplan.spmd.factored import Factored
 from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh
 from shardplan.spmd.signature import Signature, Strategy
@@ -134,7 +137,8 @@ def training_graph(plan: Plan, traced: Graph, *, strict: bool = True) -> Graph:
 
 def bind(plan: Plan, factored: Factored, *, strict: bool = True) -> Decisions:
     """Read a plan's decisions. Unless `strict`, the graph may be a relative of the planned one,
-    such as the model in eval mode: an entry that does not suit it is passed over."""
+    such as the model in eval mode: an entry that does not suit it is derived again or passed over,
+    and `upgrade.unmatched_entries` names it."""
     graph, mesh, data_axes = factored.graph, tuple(plan.mesh.shape), tuple(plan.mesh.data_axes)
     entries, parameters = Lookup(plan.parameters), {}
     for name, value in graph.parameters.items():
@@ -149,14 +153,18 @@ def bind(plan: Plan, factored: Factored, *, strict: bool = True) -> Decisions:
     layouts = source_layouts(factored, data_axes, parameters)
     splits, strategies = Lookup(plan.ops), []
     for index, (name, node) in enumerate(zip(graph.names, graph.nodes, strict=True)):
-        split = splits.get(name)
-        strategy = None if split is None else _strategy(factored.signatures[index], split, mesh)
+        split, signature = splits.get(name), factored.signatures[index]
+        strategy = None if split is None else _strategy(signature, split, mesh)
         if strict and split is not None and strategy is None:
-            choices = ", ".join(factored.signatures[index].labels) or "nothing"
+            choices = ", ".join(signature.labels) or "nothing"
             raise InputError(
                 f"The plan splits {name} as {split}, but that op can split {choices}, with each "
                 "mesh axis used once. Undo the edit, or plan again."
             )
+        # A plan lists every heavy op, so one that it lacks is new.
+        if not strict and strategy is None and (split is not None or signature.rule.heavy):
+            wanted = {label: _real(axes, mesh) for label, axes in (split or {}).items()}
+            strategy = derived_strategy(factored, index, wanted, layouts, mesh)
         strategies.append(strategy or followed(factored, index, layouts))
         for value, layout in zip(node.outputs, strategies[-1].outputs, strict=True):
             layouts.setdefault(value, layout)
@@ -164,6 +172,7 @@ def bind(plan: Plan, factored: Factored, *, strict: bool = True) -> Decisions:
     if unknown := offloaded - parameters.keys():
         raise InputError(f"schedule.offload_optimizer names {min(unknown)}, which is no parameter.")
     cuts = _cuts(plan.pipeline.cuts, factored) if plan.pipeline else ()
+    read_checkpoints = _checkpoints if strict else _nearest_checkpoints
     return Decisions(
         factored,
         mesh,
@@ -172,7 +181,7 @@ def bind(plan: Plan, factored: Factored, *, strict: bool = True) -> Decisions:
         strategies,
         parameters,
         _fates(plan.schedule, graph, strict),
-        _checkpoints(plan.schedule, factored, cuts, strict),
+        read_checkpoints(plan.schedule, factored, cuts),
         offloaded,
         plan.pipeline_stages,
         cuts,
@@ -195,7 +204,7 @@ def _cuts(names: Sequence[str], factored: Factored) -> tuple[int, ...]:
 
 
 def _checkpoints(
-    schedule: Schedule, factored: Factored, cuts: Sequence[int], strict: bool
+    schedule: Schedule, factored: Factored, cuts: Sequence[int]
 ) -> tuple[Checkpoint, ...]:
     names = factored.graph.names
     starts = {names[each.nodes[0]]: n for n, each in enumerate(factored.segments) if each.nodes}
@@ -205,7 +214,7 @@ def _checkpoints(
         start, stop = starts.get(first, len(names)), stops.get(last, 0)
         if start < stop and not any(start < cut < stop for cut in cuts):
             runs.append((start, stop))
-        elif strict:
+        else:
             raise InputError(
                 f"schedule.checkpoints has {first} to {last}, which is not a run of whole segments "
                 "within one pipeline stage. Undo the edit, or plan again."
@@ -215,6 +224,28 @@ def _checkpoints(
             f"schedule.checkpoints: the run from {names[factored.segments[pair[1][0]].nodes[0]]} "
             "starts inside another and ends outside it. Undo the edit, or plan again."
         )
+    return tuple(runs)
+
+
+def _nearest_checkpoints(
+    schedule: Schedule, factored: Factored, cuts: Sequence[int]
+) -> tuple[Checkpoint, ...]:
+    """Each run over the segments that now hold its two ops, or else ops of their modules."""
+    graph = factored.graph
+    segments: dict[str, list[int]] = defaultdict(list)
+    for number, segment in enumerate(factored.segments):
+        for index in segment.nodes:
+            segments[graph.names[index]].append(number)
+            segments[graph.nodes[index].module].append(number)
+    runs: list[Checkpoint] = []
+    for ends in schedule.checkpoints:
+        first, last = (segments[op] or segments[op.partition(":")[0]] for op in ends)
+        if not first or not last:
+            continue
+        start, stop = first[0], last[-1] + 1
+        spans_stages = any(start < cut < stop for cut in cuts)
+        if start < stop and not spans_stages and not crossing_pair([*runs, (start, stop)]):
+            runs.append((start, stop))
     return tuple(runs)
 
 
@@ -261,46 +292,3 @@ def _fates(schedule: Schedule, graph: Graph, strict: bool) -> dict[Place, Fate]:
             elif strict:
                 raise InputError(f"schedule.{fate} names {entry}, which the model does not run.")
     return fates
-
-
-def first_difference(plan: Plan, graph: Graph) -> str | None:
-    """How `graph` differs from the one that `plan` was made for, if it does."""
-    entries = Lookup(plan.parameters)
-    for name, value in graph.parameters.items():
-        entry, kind = entries.get(name), graph.types[value]
-        if difference := parameter_difference(entry, name, kind.shape, kind.differentiable):
-            return difference
-    if graph_digest(graph) == plan.graph.digest:
-        return None
-    planned, digests = Lookup(plan.graph.modules), module_digests(graph)
-    # The model's own ops come last: they change with whatever changed inside it.
-    for module in sorted(digests, key=lambda module: not module):
-        if planned.get(module) is None:
-            return f"module {module!r} is not in the plan"
-        if planned.get(module) != digests[module]:
-            return (
-                f"module {module or '(the model itself)'!r} runs other ops or shapes than planned"
-            )
-    families = set(map(family, digests))
-    for module in plan.graph.modules:
-        if module not in digests and ("*" not in module or family(module) not in families):
-            return f"the plan's module {module!r} does not run"
-    for module, cost in plan.estimate.modules.items():
-        pattern = Lookup({module: True})
-        count = sum(pattern.get(name) is not None for name in digests)
-        if count < cost.repeats:
-            return f"the plan has {cost.repeats} of {module!r} and the model has {count}"
-    return "its modules are the planned ones, but they are repeated or connected differently"
-
-
-def parameter_difference(
-    entry: Parameter | None, name: str, shape: Sequence[object], trainable: bool
-) -> str | None:
-    if entry is None:
-        return f"parameter {name} is not in the plan"
-    if list(shape) != entry.shape:
-        return f"parameter {name} has shape {list(shape)}, and {entry.shape} in the plan"
-    if trainable != entry.trainable:
-        states = ["frozen", "trainable"]
-        return f"parameter {name} is {states[trainable]}, and {states[entry.trainable]} in the plan"
-    return None

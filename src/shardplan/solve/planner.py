@@ -18,6 +18,7 @@ from shardplan.program.binding import (
     describe_schedule,
 )
 from shardplan.program.chunking import chunks_of
+from shardplan.program.upgrade import upgraded
 from shardplan.solve.alternatives import alternatives
 from shardplan.solve.baselines import Tuned
 from shardplan.solve.choice import Choice
@@ -85,7 +86,7 @@ def _repriced(setting: Setting, earlier: Plan, pins: Pins) -> Priced | None:
         ):
             return None
     try:
-        priced = setting.repriced(earlier)
+        priced = setting.repriced(upgraded(earlier, setting.trace))
     except InputError:
         return None
     return priced if priced.fits else None

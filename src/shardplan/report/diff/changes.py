@@ -3,11 +3,12 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from shardplan.config.problems import KeyPath, format_key
+from shardplan.config.problems import KeyPath, format_key, leaves
 from shardplan.config.units import format_bytes, format_rate
+from shardplan.plan.defaults import given_keys, is_among
 from shardplan.plan.model import Parameter, Plan
 from shardplan.plan.names import Lookup, compress_ranges, family
 from shardplan.report import layouts
@@ -45,6 +46,24 @@ def input_changes(old: Plan, new: Plan) -> list[Change]:
     return changes
 
 
+def default_changes(old: Plan, new: Plan) -> list[Change]:
+    """The config keys that differ though neither user set them."""
+    changes = _setting_changes("default", *(p.config.model_dump(mode="json") for p in (old, new)))
+    if not changes:
+        return []
+    given = given_keys(old) + given_keys(new)
+    return [change for change in changes if not is_among(change.subject, given)]
+
+
+def edits(old: Plan, new: Plan) -> list[Change]:
+    """The changes of input that an upgrade of shardplan cannot explain."""
+    defaults = {("config", change.subject) for change in default_changes(old, new)}
+    changes = [c for c in input_changes(old, new) if (c.aspect, c.subject) not in defaults]
+    if old.graph.trace_version < new.graph.trace_version:
+        return [change for change in changes if change.aspect not in ("ops", "connections")]
+    return changes
+
+
 def decision_changes(old: Plan, new: Plan) -> list[Change]:
     return [
         *_setting_changes("plan", _overall(old), _overall(new)),
@@ -77,16 +96,8 @@ def _overall(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _leaves(value: Any, key: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _leaves(item, (*key, name))
-    elif value is not None:
-        yield key, value
-
-
 def _setting_changes(aspect: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
-    before, after = dict(_leaves(old)), dict(_leaves(new))
+    before, after = dict(leaves(old)), dict(leaves(new))
     changes = []
     for key in before | after:
         values = before.get(key), after.get(key)

@@ -11,6 +11,7 @@ from shardplan.errors import InputError
 from shardplan.files import read_text
 from shardplan.plan.io import MAX_PLAN_BYTES, loads
 from shardplan.plan.model import Plan
+from shardplan.report.diff.renames import find_renames
 
 if TYPE_CHECKING:
     from shardplan.report.diff.git import Revision
@@ -94,6 +95,7 @@ class Pair:
     new_place: Place
     old: Plan | None
     new: Plan | None
+    is_renamed: bool = False
 
 
 def parse_place(text: str) -> Place:
@@ -140,19 +142,25 @@ def _in_revision(revision: "Revision", path: Path) -> InRevision:
 
 
 def read_pairs(old: Place, new: Place) -> list[Pair]:
-    """Two files make one pair. The plans of two folders pair up by name."""
+    """Two files make one pair. The plans of two folders pair up by name, or else by likeness."""
     are_folders = {side.is_folder() for side in (old, new) if side.exists()}
     if len(are_folders) > 1:
         raise InputError(f"of {old} and {new}, only one is a folder; give two files or two folders")
     if are_folders == {False}:
         return [_pair(old, new, *(_text(side) if side.exists() else None for side in (old, new)))]
-    before, after = _plan_texts(old), _plan_texts(new)
+    before, after = plan_texts(old), plan_texts(new)
     if not before and not after:
         raise InputError(f"there are no plans in {old} or {new}; check the folders")
-    return [
-        _pair(old / name, new / name, before.get(name), after.get(name))
+    pairs = {
+        name: _pair(old / name, new / name, before.get(name), after.get(name))
         for name in sorted(before | after)
-    ]
+    }
+    removed = {name: pair.old for name, pair in pairs.items() if pair.old and not pair.new}
+    added = {name: pair.new for name, pair in pairs.items() if pair.new and not pair.old}
+    for name, old_name in find_renames(removed, added).items():
+        pairs[name] = Pair(old / old_name, new / name, removed[old_name], added[name], True)
+        del pairs[old_name]
+    return list(pairs.values())
 
 
 def _pair(old: Place, new: Place, old_text: str | None, new_text: str | None) -> Pair:
@@ -166,7 +174,8 @@ def _text(place: Place) -> str:
     return place.read("plan", MAX_PLAN_BYTES)
 
 
-def _plan_texts(folder: Place) -> dict[str, str]:
+def plan_texts(folder: Place) -> dict[str, str]:
+    """The plans in a folder and its subfolders, but for hidden ones."""
     names = [name for name in folder.files() if "/." not in f"/{name}"]
     texts = {name: _text(folder / name) for name in sorted(names)}
     return {name: text for name, text in texts.items() if not _is_other_json(text)}

@@ -1,0 +1,78 @@
+"""Decisions for the ops of a graph that a plan was not written for, from those that it has."""
+
+from collections.abc import Collection, Mapping
+
+from shardplan.graph.ir import Node
+from shardplan.program.decisions import THE_OP, Decisions, Fate, Place, followed
+from shardplan.spmd.factored import Factored
+from shardplan.spmd.layout import Axes, Layout, Mesh
+from shardplan.spmd.signature import Strategy
+
+
+def derived_strategy(
+    factored: Factored,
+    index: int,
+    split: Mapping[str, Axes],
+    layouts: Mapping[int, Layout],
+    mesh: Mesh,
+) -> Strategy:
+    """Keeps what it can of `split`, then the layouts of the op's weights, then its main input's."""
+    signature, node = factored.signatures[index], factored.graph.nodes[index]
+    wishes: list[tuple[int, Axes]] = []
+    for label, axes in split.items():
+        # A dim that is now seen as a product is split in its outer factor, and the reverse.
+        for spelling in (label, label.replace("]", ".0]"), label.replace(".0]", "]")):
+            if spelling in signature.labels:
+                wishes.append((signature.labels.index(spelling), axes))
+                break
+    for slot, value in enumerate(node.inputs):
+        if value in factored.from_weights_alone:
+            wishes += enumerate(signature.following(slot, layouts[value]).splits)
+    wishes += enumerate(followed(factored, index, layouts).splits)
+
+    splits: dict[int, Axes] = {}
+    # The experts' factor is allowed only once the factor of the tokens that travel is split.
+    for factor, axes in sorted(wishes, key=lambda wish: wish[0] == signature.routed):
+        if axes and factor not in splits and signature.allows({**splits, factor: axes}, mesh):
+            splits[factor] = axes
+    return signature.strategy(splits)
+
+
+def derived_fates(
+    decisions: Decisions, modules: Collection[str], orphans: Mapping[str, Fate]
+) -> dict[Place, Fate]:
+    """The fates, extended to the ops in `modules` that would undo what they save.
+
+    `orphans` are the schedule's entries that name no op any more. The ops that took their place in
+    a module inherit their fate. A cast or a copy shares the fate of the tensor that it is made
+    from, and one that widens a kept tensor for a recomputed op is recomputed too.
+    """
+    graph, fates = decisions.factored.graph, dict(decisions.fates)
+    of_results = {name.partition(":")[0]: f for name, f in orphans.items() if "<" not in name}
+    of_inputs = {name.partition(":")[0]: f for name, f in orphans.items() if "<" in name}
+    by_value: dict[int, Fate] = {}
+    for index, node in enumerate(graph.nodes):
+        source = by_value.get(node.inputs[0], "keep") if node.inputs else "keep"
+        fate = source if node.op.view else fates.get((index, THE_OP), "keep")
+        if node.module in modules and not node.op.view:
+            if fate == "keep" and _is_copy(node):
+                fate = "recompute" if _widens_for_recomputation(decisions, node) else source
+            elif fate == "keep":
+                fate = of_results.get(node.module, "keep")
+            fates[index, THE_OP] = fate
+            for slot, value in enumerate(node.inputs):
+                if value not in decisions.factored.from_weights_alone:
+                    fates.setdefault((index, slot), of_inputs.get(node.module, "keep"))
+        by_value.update(dict.fromkeys(node.outputs, fate))
+    return {place: fate for place, fate in fates.items() if fate != "keep"}
+
+
+def _widens_for_recomputation(decisions: Decisions, node: Node) -> bool:
+    readers = decisions.factored.graph.consumers.get(node.outputs[0], [])
+    is_needed = any(decisions.fates.get((index, THE_OP)) == "recompute" for index, _ in readers)
+    return is_needed and node.op.outputs[0].item_size > node.op.inputs[0].item_size
+
+
+def _is_copy(node: Node) -> bool:
+    copies = ("to", "_to_copy", "clone", "contiguous", "reshape", "repeat", "repeat_interleave")
+    return len(node.inputs) == 1 and node.op.kind in copies
