@@ -17,6 +17,17 @@ WIDER = {
     f"estimate/modules/{UP}/compute_s": 0.4,
 }
 PEAK = "estimate/peak_memory_bytes"
+TWICE_THE_NODES = {
+    "config/cluster/nodes": 4,
+    "mesh/shape": [4, 8],
+    "estimate/network_bytes": 4 * GIB,
+}
+UPGRADED = {
+    "estimate/cost_model": 2,
+    "graph/trace_version": 2,
+    f"graph/modules/{UP}": "other",
+    "estimate/step_time_s": 1.1,
+}
 
 
 @pytest.fixture
@@ -86,7 +97,27 @@ def test_a_wider_mlp_fails_naming_the_input_the_rule_and_the_cause(diff):
         ({"ops_without_rule": ["aten.sort.default"]}, {"op-without-rule": "warning"}),
         ({f"parameters/{NORM}.weight/stored_dims_mapping": [[0]]}, {"stored-layout": "warning"}),
         ({"mesh/shape": [4, 4]}, {"stored-layout": "warning"}),
-        (WIDER | {"estimate/cost_model": 2}, {"step-time": "flagged"}),
+        ({"config/batch/seq_len": 256, "estimate/network_bytes": GIB}, {"step-time": "error"}),
+        ({"config/batch/seq_len": 2048, "estimate/step_time_s": 2}, {}),
+        (TWICE_THE_NODES | {"estimate/step_time_s": 0.5}, {"stored-layout": "warning"}),
+        (TWICE_THE_NODES, {"step-time": "error", "stored-layout": "warning"}),
+        (WIDER | {"estimate/cost_model": 2}, {"step-time": "error"}),
+        (UPGRADED, {"step-time": "flagged"}),
+        (UPGRADED | {"config/cluster/price_per_device_hour": 3}, {"step-time": "flagged"}),
+        (UPGRADED | {"graph/trace_version": 1}, {"step-time": "error"}),
+        (
+            UPGRADED | {PEAK: 61 * GIB},
+            {"step-time": "flagged", "fits": "error"}
+            | {"peak-memory": "flagged", "headroom": "flagged"},
+        ),
+        (
+            {"config/cluster/memory_limit": 800 * GIB, PEAK: 100 * GIB},
+            {"fits": "error", "peak-memory": "warning"},
+        ),
+        (
+            {"config/cluster/memory_limit": 800 * GIB, "estimate/communicator_bytes": 30 * GIB},
+            {"fits": "error"},
+        ),
     ],
 )
 def test_the_default_gate(findings, edits, expected):
@@ -101,6 +132,16 @@ def test_time_that_belongs_to_no_module_still_has_a_cause(diff):
 def test_a_change_is_not_blamed_for_what_was_already_so(findings):
     was = {PEAK: 61 * GIB, "ops_without_rule": ["aten.sort.default"]}
     assert findings(was | {"estimate/step_time_s": 0.9}, old=was) == {}
+
+
+def test_the_finding_names_device_time_per_token_where_the_work_is_shared_out_otherwise(diff):
+    assert "device time per token rose 100.00%" in words(diff(TWICE_THE_NODES)[1])
+
+
+def test_a_change_may_not_bring_an_estimate_that_check_cannot_confirm(findings):
+    current = {"estimate/cost_model": 2}
+    assert findings(WIDER | {"estimate/step_time_s": 0.5}, old=current) == {"step-time": "error"}
+    assert findings({}, old=current) == {}
 
 
 def test_another_cost_model_leaves_the_rules_on_decisions_in_force(findings):

@@ -65,7 +65,9 @@ def test_each_way_to_name_a_revision(run, monkeypatch, folder, arguments):
 
 def test_a_folder_pairs_plans_by_name_and_passes_over_other_files(run):
     Path("plans/a.json").unlink()
-    write_plan(make_plan({"estimate/peak_memory_bytes": 61 * GIB}), "plans/c.json")
+    other = {"source/config": "c.toml", "config/model/hf_type": "gpt2"}
+    too_large = make_plan(other | {"estimate/peak_memory_bytes": 61 * GIB}, {"layers": "h"})
+    write_plan(too_large, "plans/c.json")
     Path("plans/notes.json").write_text('{"owner": "us"}')
     status, stdout, _ = run("diff", "--base", "main", "plans", "--format", "json")
     plans = [
@@ -78,6 +80,17 @@ def test_a_folder_pairs_plans_by_name_and_passes_over_other_files(run):
         ("plans/c.json", "added", ["fits", "headroom"]),
         ("plans/größer b/b.json", "unchanged", []),
     ]
+
+
+@pytest.mark.parametrize("config", ["../configs/a.toml", "../configs/renamed.toml"])
+def test_a_renamed_plan_is_compared_with_what_it_was(run, config):
+    Path("plans/a.json").unlink()
+    wider = {"source/config": config, "parameters/embed.weight/shape": [64, 128]}
+    write_plan(make_plan(SLOWER | wider), "plans/c.json")
+    status, stdout, _ = run("diff", "--base", "main", "plans")
+    assert status == 1 and "main:plans/a.json → plans/c.json" in stdout
+    assert "removed" not in stdout
+    assert run("diff", "--base", "main", "plans", "--waive", "step-time:a.json:wider")[0] == 0
 
 
 @pytest.mark.parametrize("output_format", ["text", "markdown"])

@@ -32,7 +32,7 @@ class Total(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """The change in one module's costs, over all its repeats, at the new plan's batch size."""
+    """The change in one module's costs, over all its repeats, at the new plan's work per device."""
 
     module: str
     compute_s: float
@@ -60,10 +60,12 @@ def totals(old: Plan, new: Plan) -> list[Total]:
         before, after = split(old), split(new)
         return [Total(name, unit, before[name], after[name], whole) for name in before]
 
+    work = unit_of_work(old, new)
     return [
         total("step time", "s", lambda plan: plan.estimate.step_time_s),
         *parts("step time", "s", figures.time_parts),
         total("time per sample", "s", figures.time_per_sample),
+        total(f"device time per {work}", "s", lambda plan: device_time(plan, work)),
         total("peak memory", "B", lambda plan: plan.estimate.peak_memory_bytes),
         *parts("peak memory", "B", figures.memory_parts),
         total("headroom", "B", figures.headroom),
@@ -72,8 +74,26 @@ def totals(old: Plan, new: Plan) -> list[Total]:
     ]
 
 
+def unit_of_work(old: Plan, new: Plan) -> str:
+    return "token" if old.config.batch.seq_len and new.config.batch.seq_len else "sample"
+
+
+def work_per_device(plan: Plan, unit: str) -> float:
+    """One device's share of a step's tokens or samples."""
+    batch = plan.config.batch
+    length = (batch.seq_len or 1) if unit == "token" else 1
+    return batch.global_size * length / plan.config.cluster.devices
+
+
+def device_time(plan: Plan, unit: str) -> float:
+    """The seconds that all devices together spend on one token or sample."""
+    return plan.estimate.step_time_s / work_per_device(plan, unit)
+
+
 def batch_growth(old: Plan, new: Plan) -> float:
-    return new.config.batch.global_size / old.config.batch.global_size
+    """By how much each device's work grew."""
+    unit = unit_of_work(old, new)
+    return work_per_device(new, unit) / work_per_device(old, unit)
 
 
 def causes(old: Plan, new: Plan) -> list[Cause]:

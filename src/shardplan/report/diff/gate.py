@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from shardplan.plan.model import Plan
 from shardplan.report.diff import changes, costs
 from shardplan.report.diff.places import Pair
 from shardplan.report.diff.policy import Policy, Waiver
-from shardplan.report.diff.rules import RULES, Threshold
+from shardplan.report.diff.rules import RULES, Threshold, fitted
+
+_NOT_PRICED = ("cluster.price_per_device_hour",)
 
 
 class Finding(NamedTuple):
@@ -65,16 +68,29 @@ def judge(pairs: list[Pair], policy: Policy) -> Verdict:
 def _compare(pair: Pair, policy: Policy) -> PlanDiff:
     old, new = pair.old, pair.new
     if old is None or new is None:
-        return PlanDiff(pair, list(_findings(pair, policy, comparable=True)), [], [], [], [], [])
-    comparable = old.estimate.cost_model == new.estimate.cost_model
-    versions = (
-        f"The estimates come from different cost models (versions {old.estimate.cost_model} and "
-        f"{new.estimate.cost_model}), so they are flagged, not gated."
-    )
+        return PlanDiff(pair, list(_findings(pair, policy, excused=set())), [], [], [], [], [])
+    notes, excused = [], set()
+    if pair.is_renamed:
+        notes.append("The plan was renamed.")
+    if upgrade := _upgrade(old, new):
+        if any(change.subject not in _NOT_PRICED for change in changes.edits(old, new)):
+            notes.append(
+                f"shardplan was upgraded ({upgrade}) and the plan's inputs changed too, so the "
+                "estimates are gated. To judge the change alone, merge the upgrade first."
+            )
+        else:
+            notes.append(
+                f"shardplan was upgraded ({upgrade}) and the plan's inputs are the same, so the "
+                "estimates are flagged, not gated."
+            )
+            excused = {name for name, rule in RULES.items() if rule.reads_estimates}
+            # Whichever release makes a plan, it makes one that fits.
+            if fitted(old) and new.source.random_seed is None:
+                excused.remove("fits")
     return PlanDiff(
         pair,
-        list(_findings(pair, policy, comparable)),
-        [] if comparable else [versions],
+        list(_findings(pair, policy, excused)),
+        notes,
         changes.input_changes(old, new),
         changes.decision_changes(old, new),
         costs.totals(old, new),
@@ -82,8 +98,26 @@ def _compare(pair: Pair, policy: Policy) -> PlanDiff:
     )
 
 
-def _findings(pair: Pair, policy: Policy, comparable: bool) -> Iterator[Finding]:
-    waivers = [waiver for waiver in policy.waivers if waiver.names(pair.new_place.full_path)]
+def _upgrade(old: Plan, new: Plan) -> str:
+    """What a later release changed in how the plan is priced; empty if nothing."""
+    versions = {
+        "cost model": (old.estimate.cost_model, new.estimate.cost_model),
+        "trace version": (old.graph.trace_version, new.graph.trace_version),
+    }
+    if any(now < was for was, now in versions.values()):
+        return ""
+    changed = [f"{name} {was} to {now}" for name, (was, now) in versions.items() if was < now]
+    is_other_release = old.versions.get("shardplan") != new.versions.get("shardplan")
+    if (changed or is_other_release) and changes.default_changes(old, new):
+        changed.append("new defaults")
+    return ", ".join(changed)
+
+
+def _findings(pair: Pair, policy: Policy, excused: set[str]) -> Iterator[Finding]:
+    paths = [pair.new_place.full_path]
+    if pair.is_renamed:
+        paths.append(pair.old_place.full_path)
+    waivers = [waiver for waiver in policy.waivers if any(map(waiver.names, paths))]
     for name, rule in RULES.items():
         severity = policy.severity(name)
         if severity == "off":
@@ -91,10 +125,8 @@ def _findings(pair: Pair, policy: Policy, comparable: bool) -> Iterator[Finding]
         if breach := rule.check(pair.old, pair.new, policy.threshold(name) or Threshold(0)):
             if waiver := next((waiver for waiver in waivers if waiver.rule == name), None):
                 yield Finding(name, "waived", *breach, waiver)
-            elif rule.reads_estimates and not comparable:
-                yield Finding(name, "flagged", *breach)
             else:
-                yield Finding(name, severity, *breach)
+                yield Finding(name, "flagged" if name in excused else severity, *breach)
 
 
 def as_json(verdict: Verdict) -> dict[str, Any]:

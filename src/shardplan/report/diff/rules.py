@@ -84,13 +84,35 @@ def _blame_memory(old: Plan | None, new: Plan) -> list[str]:
 def _step_time(old: Plan | None, new: Plan | None, threshold: Threshold) -> Breach | None:
     if old is None or new is None:
         return None
-    was, now = figures.time_per_sample(old), figures.time_per_sample(new)
+    unit = costs.unit_of_work(old, new)
+    was, now = costs.device_time(old, unit), costs.device_time(new, unit)
     if not _grew(was, now, threshold):
-        return None
+        return _older_estimate(old, new)
+    measure = f"device time per {unit}"
+    # On the same devices and at the same length, the more familiar figure rises by the same share.
+    sizes = {(plan.config.cluster.devices, plan.config.batch.seq_len) for plan in (old, new)}
+    if len(sizes) == 1:
+        measure = "time per sample"
+        was, now = figures.time_per_sample(old), figures.time_per_sample(new)
     return Breach(
-        f"time per sample rose {_growth(was, now)}, from {format_seconds(was)} to "
+        f"{measure} rose {_growth(was, now)}, from {format_seconds(was)} to "
         f"{format_seconds(now)}; the threshold is {threshold}",
         _blame(old, new, "time_s") or _blame_time_parts(old, new),
+    )
+
+
+def _older_estimate(old: Plan, new: Plan) -> Breach | None:
+    """`check` cannot confirm the figures of an older version, so a change may not bring them."""
+    went_back = (
+        new.estimate.cost_model < old.estimate.cost_model
+        or new.graph.trace_version < old.graph.trace_version
+    )
+    if not went_back or not (changes.edits(old, new) or changes.decision_changes(old, new)):
+        return None
+    return Breach(
+        "the plan changed, and its estimate is from an older shardplan than the one that it "
+        "replaces, so its time cannot be confirmed; run `shardplan check --update`",
+        [],
     )
 
 
@@ -101,9 +123,29 @@ def _is_short_of(wanted: float, old: Plan | None, new: Plan) -> bool:
 
 
 def _fits(old: Plan | None, new: Plan | None, _: Threshold) -> Breach | None:
-    if new is None or not _is_short_of(0, old, new):
+    if new is None:
         return None
-    return Breach(f"the plan does not fit: {facts.memory_headline(new)}", _blame_memory(old, new))
+    if _is_short_of(0, old, new):
+        message = f"the plan does not fit: {facts.memory_headline(new)}"
+        return Breach(message, _blame_memory(old, new))
+    spare = _spare_on_device(new)
+    if spare < 0 and (old is None or spare < _spare_on_device(old)):
+        cluster = new.config.cluster
+        return Breach(
+            f"the plan does not fit: it needs {format_bytes(cluster.memory - spare)}, and the "
+            f"device has {format_bytes(cluster.memory)}, whatever memory_limit allows",
+            _blame_memory(old, new),
+        )
+    return None
+
+
+def _spare_on_device(plan: Plan) -> int:
+    needed = plan.estimate.peak_memory_bytes + plan.estimate.communicator_bytes
+    return plan.config.cluster.memory - needed
+
+
+def fitted(plan: Plan) -> bool:
+    return figures.headroom(plan) >= 0 and _spare_on_device(plan) >= 0
 
 
 def _headroom(old: Plan | None, new: Plan | None, threshold: Threshold) -> Breach | None:
@@ -135,8 +177,8 @@ def _network_traffic(old: Plan | None, new: Plan | None, threshold: Threshold) -
     if not _grew(was, now, threshold):
         return None
     return Breach(
-        f"traffic per sample rose {_growth(was, now)}, to {format_bytes(now)} a step on each "
-        f"device; the threshold is {threshold}",
+        f"traffic per {costs.unit_of_work(old, new)} rose {_growth(was, now)}, to "
+        f"{format_bytes(now)} a step on each device; the threshold is {threshold}",
         _blame(old, new, "network_bytes"),
     )
 
@@ -161,7 +203,7 @@ def _stored_layout(old: Plan | None, new: Plan | None, _: Threshold) -> Breach |
 
 
 def _removed_plan(old: Plan | None, new: Plan | None, _: Threshold) -> Breach | None:
-    return Breach("the plan was removed or renamed", []) if old and not new else None
+    return Breach("the plan was removed", []) if old and not new else None
 
 
 RULES = {

@@ -102,6 +102,6 @@ def _causes(plan: PlanDiff) -> Section:
     ]
     note = "Network time includes what computation hides."
     if plan.pair.old and plan.pair.new and batch_growth(plan.pair.old, plan.pair.new) != 1:
-        note += " Old times and traffic are scaled to the new batch size."
+        note += " Old times and traffic are scaled to each device's new share of the batch."
     headers = ["Module", "Compute", "Network", "Memory", "Traffic"]
     return Section("Cost changes by module", headers, rows, note)
