@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,8 @@ from shardplan.errors import InputError, StalePlanError, TraceError
 from shardplan.models import load_loss
 from shardplan.plan import Plan, read_plan
 from shardplan.plan.names import Lookup
-from shardplan.program.binding import first_difference, parameter_difference
+from shardplan.program.staleness import first_difference, parameter_difference
+from shardplan.program.upgrade import upgrade_note
 from shardplan.runtime.agreement import first_disagreement, together
 from shardplan.runtime.engine import Engine
 from shardplan.runtime.guards import Snapshot
@@ -106,6 +108,9 @@ def trace_as_planned(model: nn.Module, plan: Plan, loss: LossFunction | None) ->
     except TraceError as error:
         raise StalePlanError(f"The model is not the planned one, which traced. {error}") from error
     _refuse_if(first_difference(plan, traced.graph))
+    note = upgrade_note(plan, traced)
+    if note and (not dist.is_initialized() or dist.get_rank() == 0):
+        warnings.warn(note, stacklevel=3)
     return traced
 
 

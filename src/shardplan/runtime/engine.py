@@ -16,6 +16,7 @@ from shardplan.plan import Plan
 from shardplan.program.binding import bind, training_graph
 from shardplan.program.decisions import Decisions
 from shardplan.program.lower import Program, lower
+from shardplan.program.upgrade import upgraded
 from shardplan.runtime.batches import Batch, BatchRules
 from shardplan.runtime.constants import DeviceCopies
 from shardplan.runtime.executor import Executable, Run, Step, attached
@@ -53,6 +54,7 @@ class Engine:
     def __init__(
         self, model: nn.Module, plan: Plan, traced: Trace, loss: LossFunction | None, ranks: Ranks
     ) -> None:
+        plan = upgraded(plan, traced)
         self.model, self.plan, self.ranks = model, plan, ranks
         self.is_tracing = False
         self.data_axes = tuple(plan.mesh.data_axes)
