@@ -68,7 +68,8 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]
 
 def has_backward_hooks(target: torch.nn.Module | torch.Tensor) -> bool:
     if isinstance(target, torch.Tensor):
-        return bool(target._backward_hooks or target._post_accumulate_grad_hooks)
+        users = (target._backward_hooks or {}).keys() - {"shardplan"}
+        return bool(users or target._post_accumulate_grad_hooks)
     return bool(target._backward_hooks or target._backward_pre_hooks)
 
 
@@ -153,13 +154,6 @@ def handle_dtensor_op(op: OpOverload, handler: Callable[..., Any]) -> None:
     handlers[op] = lambda _, args, kwargs: handler(
         lambda: stock(args, kwargs), *args, **(kwargs or {})
     )
-
-
-def all_gather_within(group: Any, rows: list[torch.Tensor], own: torch.Tensor, wait: Any) -> None:
-    """An all-gather with a timeout of its own."""
-    options: Any = torch._C._distributed_c10d.AllgatherOptions()
-    options.timeout = wait
-    group.allgather([rows], [own], options).wait()
 
 
 def set_timeout(group: Any, timeout: Any) -> None:

@@ -29,7 +29,7 @@ from emulated_cuda import nccl, streams
 from emulated_cuda.native import library
 
 H100 = SimpleNamespace(
-    name="NVIDIA H100 80GB HBM3 (emulated)", total_memory=int(79.18 * 2**30), major=9, minor=0
+    name="NVIDIA H100 80GB HBM3", total_memory=int(79.18 * 2**30), major=9, minor=0
 )
 _DEVICES = 8
 _GENERATOR = torch.Generator()
@@ -44,7 +44,7 @@ def install():
     vars(torch.cuda).update(_device_functions(count), **_random_functions(count))
     vars(torch.cuda).update(_stream_functions(), **_memory_functions())
     torch.Tensor.record_stream = streams.record_stream
-    _allow_resizing_storages()
+    _allow_storages_on_the_device()
     nccl.install()
     return _recurrent_cells()  # Its kernels last as long as the cache holds it.
 
@@ -131,8 +131,13 @@ def _memory_functions():
     }
 
 
-def _allow_resizing_storages():
-    on_host = torch.UntypedStorage.resize_
+def _allow_storages_on_the_device():
+    make, on_host = torch.UntypedStorage.__new__, torch.UntypedStorage.resize_
+
+    def new(cls, *size, **options):
+        if torch.device(options.get("device") or "cpu").type != "cuda":
+            return make(cls, *size, **options)
+        return torch.empty(size or 0, dtype=torch.uint8, **options).untyped_storage()
 
     def resize_(storage, size):
         if storage.device.type != "cuda":
@@ -140,6 +145,7 @@ def _allow_resizing_storages():
         library().resize_storage(storage._cdata, size)
         return storage
 
+    torch.UntypedStorage.__new__ = staticmethod(new)
     torch.UntypedStorage.resize_ = resize_
 
 

@@ -166,7 +166,9 @@ class Communicator(dist.ProcessGroup):
         self._stream.wait_stream(streams.current_stream())
         for tensors, is_write in (read, False), (written, True):
             for tensor in tensors:
-                library().note_access(tensor._cdata, self._stream.stream_id, is_write, name.encode())
+                library().note_access(
+                    tensor._cdata, self._stream.stream_id, is_write, name.encode()
+                )
                 # torch keeps a collective's tensors from being reused until it has ended.
                 streams.record_stream(tensor, self._stream)
         work = Work(self._thread.submit(run), self._stream.record_event(), [*read, *written])
@@ -175,7 +177,10 @@ class Communicator(dist.ProcessGroup):
 
     # The rest is what `torch.distributed` asks of a group and of its backend.
 
-    _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
+    _allgather_base, allgather_into_tensor_coalesced = (
+        all_gather_single,
+        all_gather_single_coalesced,
+    )
     _reduce_scatter_base, alltoall_base = reduce_scatter_single, all_to_all_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardplan.cli import launching
-from shardplan.cli.console import Format, out, print_json
+from shardplan.cli import launching, lone_rank
+from shardplan.cli.console import Format, out
 from shardplan.errors import InputError
 from shardplan.jobs.topology import Flags, is_a_rank, node_count, ranks_per_node, resolve
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from shardplan.plan import Plan
 
 DEFAULT_STEPS = 10
+TIMED_STEPS = 3
+"""Of --one-rank, after two that warm up and measure memory."""
 DEFAULT_LEARNING_RATE = 1e-4
 
 
@@ -44,7 +46,12 @@ def command(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Run one rank's step on fake tensors.")
     ] = False,
-    output_format: Annotated[Format, typer.Option("--format", help="For --dry-run.")] = Format.text,
+    one_rank: Annotated[
+        bool, typer.Option("--one-rank", help="Really run the fullest rank, on one device.")
+    ] = False,
+    output_format: Annotated[
+        Format, typer.Option("--format", help="For --dry-run and --one-rank.")
+    ] = Format.text,
     nnodes: launching.Nodes = None,
     node_rank: launching.NodeRank = None,
     nproc_per_node: launching.RanksPerNode = None,
@@ -61,16 +68,25 @@ def command(
     flags = Flags(nnodes, node_rank, nproc_per_node, *meeting)
     loop = {"--steps": steps, "--data": data, "--lr": lr, "--seed": seed, "--log": log}
     given = [name for name, value in loop.items() if value is not None]
-    if given and (script or dry_run):
+    if dry_run and one_rank:
+        raise InputError("--dry-run uses fake tensors and --one-rank real ones. Choose one.")
+    alone = "--dry-run" if dry_run else "--one-rank" if one_rank else None
+    if one_rank and steps:
+        given.remove("--steps")
+    if given and (script or alone):
         advice = "Put your script's arguments after its name." if script else "Leave it out."
         raise InputError(f"{given[0]} is for the built-in training loop. {advice}")
-    if dry_run and (script or flags != Flags()):
-        raise InputError("--dry-run starts no ranks, so it takes no script and no launch flags.")
-    if output_format is Format.json and not dry_run:
-        raise InputError("--format json is for --dry-run. For each step as JSON, use --log FILE.")
+    if alone and (script or flags != Flags()):
+        raise InputError(f"{alone} starts no ranks, so it takes no script and no launch flags.")
+    if output_format is Format.json and not alone:
+        raise InputError(
+            "--format json is for --dry-run and --one-rank. For each step as JSON, use --log FILE."
+        )
     plan = read_plan(path)
     if dry_run:
-        _dry_run(plan, path, output_format)
+        lone_rank.dry_run(plan, path, output_format)
+    elif one_rank:
+        lone_rank.one_rank(plan, path, steps or TIMED_STEPS, output_format)
     elif script:
         from shardplan.jobs.script import python_command
 
@@ -117,40 +133,3 @@ def _run(plan: "Plan", path: Path, flags: Flags, job: "Work", arguments: dict[st
     if nodes != cluster.nodes:
         launching.notify(f"The plan has nodes = {cluster.nodes}, and this launch has {nodes}.")
     return launching.start(topology, job, arguments, variables)
-
-
-def _dry_run(plan: "Plan", path: Path, output_format: Format) -> None:
-    from shardplan.cli.plan import progress
-
-    with progress() as report_progress:
-        report_progress("Loading torch")
-        from shardplan.jobs.dry_run import dry_run
-
-        report = dry_run(plan, path, report_progress)
-    if output_format is Format.json:
-        print_json(report)
-    else:
-        _print_dry_run(report)
-    raise typer.Exit(0 if report["collectives_match"] else 1)
-
-
-def _print_dry_run(report: dict[str, Any]) -> None:
-    from shardplan.config.units import format_bytes
-    from shardplan.report.sections import Figure, Section
-    from shardplan.report.terminal import table
-
-    rows = []
-    for each in report["collectives"]:
-        row: list[Any] = [f"{each['kind']}{each['axes']}"]
-        row += [Figure(count, f"{count:,}") for count in each["count"].values()]
-        rows.append(row + [Figure(size, format_bytes(size)) for size in each["bytes"].values()])
-    out.print(f"One step of rank {report['rank']} of {report['ranks']:,}, on fake tensors.\n")
-    out.print(launching.costs_table(report), "")
-    if rows:
-        headers = ["collective", "count", "planned", "bytes", "planned"]
-        out.print(table(Section("", headers, rows)), "")
-    for each in report["label_counts"]:
-        name = f"{each['kind']}{each['axes']} x{each['count']}"
-        out.print(f"Not in the estimate: {name} of {each['bytes']} bytes, which counts the labels.")
-    verdict = "equal" if report["collectives_match"] else "DIFFER FROM"
-    out.print(f"The collectives {verdict} the plan's in kind, count and bytes.")

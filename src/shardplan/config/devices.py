@@ -21,6 +21,8 @@ class Preset:
     figures: Figures
     network_bandwidth_per_device: float
     host_memory_per_device: int
+    architecture: str
+    """It decides which kernels torch picks; see `shardplan.backend`."""
     devices_per_node: int = 8
 
 
@@ -117,7 +119,7 @@ def _a100(gib: float, memory_gbs: float) -> Preset:
         attention=(0.37, 0.34),
         host_gbs=25,
     )
-    return Preset({**chip, **_NVLINK_3, **_network(90)}, 200 * GBIT, 128 * GIB)
+    return Preset({**chip, **_NVLINK_3, **_network(90)}, 200 * GBIT, 128 * GIB, "sm80")
 
 
 def _hopper_sxm(gib: float, memory_gbs: float) -> Preset:
@@ -130,7 +132,7 @@ def _hopper_sxm(gib: float, memory_gbs: float) -> Preset:
         attention=(0.23, 0.2),
         host_gbs=55,
     )
-    return Preset({**chip, **_NVLINK_4, **_network(50)}, 400 * GBIT, 256 * GIB)
+    return Preset({**chip, **_NVLINK_4, **_network(50)}, 400 * GBIT, 256 * GIB, "sm90")
 
 
 _H100_PCIE = _gpu(
@@ -207,13 +209,13 @@ PRESETS: Mapping[str, Preset] = {
     "a100-40gb": _a100(gib=39.49, memory_gbs=1555),
     "a100-80gb": _a100(gib=79.15, memory_gbs=2039),
     "h100-sxm": _hopper_sxm(gib=79.18, memory_gbs=3350),
-    "h100-pcie": Preset({**_H100_PCIE, **_PCIE_5, **_network(50)}, 50 * GBIT, 128 * GIB),
+    "h100-pcie": Preset({**_H100_PCIE, **_PCIE_5, **_network(50)}, 50 * GBIT, 128 * GIB, "sm90"),
     "h200": _hopper_sxm(gib=139.8, memory_gbs=4800),
-    "b200": Preset({**_B200, **_NVLINK_5, **_network(70)}, 400 * GBIT, 256 * GIB),
-    "l40s": Preset({**_L40S, **_PCIE_4, **_network(90)}, 50 * GBIT, 128 * GIB),
-    "rtx-4090": Preset({**_RTX_4090, **_PCIE_4, **_network(90)}, 12.5 * GBIT, 32 * GIB),
-    "mi300x": Preset({**_MI300X, **_XGMI, **_network(50)}, 400 * GBIT, 256 * GIB),
-    "cpu": Preset(_CPU, 10 * GBIT, 8 * GIB, devices_per_node=1),
+    "b200": Preset({**_B200, **_NVLINK_5, **_network(70)}, 400 * GBIT, 256 * GIB, "sm100"),
+    "l40s": Preset({**_L40S, **_PCIE_4, **_network(90)}, 50 * GBIT, 128 * GIB, "sm89"),
+    "rtx-4090": Preset({**_RTX_4090, **_PCIE_4, **_network(90)}, 12.5 * GBIT, 32 * GIB, "sm89"),
+    "mi300x": Preset({**_MI300X, **_XGMI, **_network(50)}, 400 * GBIT, 256 * GIB, "gfx942"),
+    "cpu": Preset(_CPU, 10 * GBIT, 8 * GIB, "cpu", devices_per_node=1),
 }
 
 # The words that may describe each preset; the first is the chip and must appear.

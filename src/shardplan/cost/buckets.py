@@ -20,7 +20,8 @@ class BucketCost:
             total("gradient"),
         )
         self.unreduced = total("unreduced")
-        self.arriving = self.unreduced - self.gradient if pricer.on_gloo else self.gradient
+        is_native = pricer.backend.has_reduce_scatter
+        self.arriving = self.gradient if is_native else self.unreduced - self.gradient
         """What a reduce-scatter receives into. On gloo that is every other rank's addend."""
         self.fetch_s, self.collect_s = total("fetch_s"), total("collect_s")
         self.fetches = [transfer for each in members for transfer in each.fetch_transfers]
@@ -42,7 +43,7 @@ def bucket_costs(program: Program, stage: Stage, pricer: Pricer) -> list[BucketC
     key = stage.body, shared, slots, *(decisions.parameters[name] for name in stage.parameters)
     if key not in pricer.memo:
         costs = pricer.memo[key] = []
-        for bucket in buckets_of(program, stage, pricer.on_gloo):
+        for bucket in buckets_of(program, stage, pricer.backend):
             kinds = [graph.types[stage.inputs[member.slot]] for member in bucket.members]
             pairs = zip(kinds, bucket.members, strict=True)
             members = [weight_cost(pricer, kind, m.atoms, m.storage) for kind, m in pairs]

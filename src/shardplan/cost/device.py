@@ -388,8 +388,7 @@ class Device:
             links[transfer.link] += transfer.seconds
         span.network_s += sum(links)
         span.host_s += host_s
-        if self._pricer.on_gloo:
-            # The cores that would communicate are the ones that compute.
+        if not self._pricer.backend.overlaps:
             span.host_wait_s += host_s
             span.time_s += serial + _seconds(beside) + host_s
             return

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any, get_args
 
 from shardplan.cost.buckets import bucket_costs
+from shardplan.cost.communicators import communicator_bytes
 from shardplan.cost.device import Turn
-from shardplan.cost.pricer import Pricer, Transfer
+from shardplan.cost.pricer import Cost, Pricer, Transfer
 from shardplan.cost.simulator import Simulation
 from shardplan.cost.stage import stage_cost
 from shardplan.cost.weights import WeightCost
@@ -23,10 +24,11 @@ from shardplan.plan.model import (
     Time,
 )
 from shardplan.plan.names import compress_ranges, family
+from shardplan.plan.versions import COST_MODEL
 from shardplan.program.buckets import Bucket
 from shardplan.program.chunking import HEAD_TERMS
-
-COST_MODEL = 1
+from shardplan.program.decisions import Decisions
+from shardplan.program.groups import groups_used
 
 
 def estimate(simulation: Simulation, pricer: Pricer) -> Estimate:
@@ -70,7 +72,18 @@ def estimate(simulation: Simulation, pricer: Pricer) -> Estimate:
         modules=_modules(simulation, pricer),
         timeline=_timeline(simulation),
         stages=_stages(simulation) if len(replays) > 1 else [],
+        communicator_bytes=communicator_bytes(
+            pricer.config.cluster, decisions.mesh, groups_used(simulation.program)
+        ),
+        unpriced_ops=_ops_that(lambda cost: not cost.is_priced, decisions, pricer),
+        quadratic_attention=_ops_that(lambda cost: cost.is_quadratic, decisions, pricer),
     )
+
+
+def _ops_that(test: Callable[[Cost], bool], decisions: Decisions, pricer: Pricer) -> list[str]:
+    factored = decisions.factored
+    found = (i for i in sorted(factored.training_nodes) if test(pricer.op(decisions.strategies[i])))
+    return compress_ranges(factored.graph.names[index] for index in found)
 
 
 def _stages(simulation: Simulation) -> list[StageEstimate]:

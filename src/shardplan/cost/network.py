@@ -5,10 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardplan.backend import backend_for
 from shardplan.config.cluster import COLLECTIVES, DEVICES_PER_SOCKET, Cluster
 
-# NCCL opens fewer channels for few peers: n devices reach 1 - this / n of a large group's rate.
-_SMALL_GROUP_LOSS = 0.4
 # The two legs of a two-node tree overlap, but for this share of the shorter one.
 _TREE_EXPOSED_SHARE = 0.2
 # Ring steps per doubling at which a tree takes over. The two meet at eight devices.
@@ -40,7 +39,7 @@ class Network:
     """Collective times on one mesh, whose ranks lie row-major over the cluster's nodes."""
 
     def __init__(self, cluster: Cluster, mesh_shape: tuple[int, ...]) -> None:
-        self._cluster = cluster
+        self._cluster, self._backend = cluster, backend_for(cluster)
         self._shape = mesh_shape
         self._placements: dict[tuple[int, ...], _Placement] = {}
         self._terms: dict[tuple[str, tuple[int, ...]], Terms] = {}
@@ -83,7 +82,7 @@ class Network:
         cluster = self._cluster
         local = group.most_on_a_node
         steps: float
-        if cluster.is_cpu:  # gloo has only rings and pairwise sends
+        if not self._backend.has_trees:
             steps = _passes(kind) * (group.size - 1)
         elif kind == "all_to_all":  # a send to every peer, two under way at a time
             steps = (group.size - 1) / 2
@@ -106,7 +105,7 @@ class Network:
             return max(inside, (1 - group.fewest_on_a_node / group.size) / device_rate)
         group_rate = device_rate * group.fewest_on_a_node
         ring = max(inside, _ring_volume(kind, group.size) / group_rate)
-        if kind != "all_reduce" or group.nodes > 2 or cluster.is_cpu:
+        if kind != "all_reduce" or group.nodes > 2 or not self._backend.has_trees:
             return ring
         # Between two nodes a tree sends the buffer once each way, where a ring sends it twice.
         shorter, longer = sorted((inside, 1 / group_rate))
@@ -116,8 +115,7 @@ class Network:
         cluster = self._cluster
         local = group.most_on_a_node
         rate = cluster.intra_node_bandwidth * cluster.intra_node_efficiency.of(kind)
-        if not cluster.is_cpu:
-            rate *= 1 - _SMALL_GROUP_LOSS / local
+        rate *= 1 - self._backend.small_group_loss / local
         if group.crosses_sockets:
             rate *= cluster.cross_socket_efficiency
         if kind == "all_to_all":

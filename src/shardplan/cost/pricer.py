@@ -7,7 +7,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from shardplan.backend import backend_for
 from shardplan.config import Config
+from shardplan.cost.communicators import communicator_bytes, tensor_limit
 from shardplan.cost.network import Network
 from shardplan.cost.profile import Amount, Exchange, Group, Pass, Storage
 from shardplan.cost.profiler import Profiler
@@ -68,6 +70,9 @@ class Cost:
     saved_inputs: frozenset[int] = frozenset()
     saved_outputs: frozenset[int] = frozenset()
     saved_extra: int = 0
+    is_priced: bool = True
+    is_quadratic: bool = False
+    """As in its `Profile`."""
 
     @cached_property
     def output_bytes(self) -> int:
@@ -83,7 +88,9 @@ class Pricer:
 
     def __init__(self, config: Config, profiler: Profiler, mesh: Mesh, sizes: Sizes) -> None:
         self.config, self.mesh, self.sizes = config, mesh, dict(sizes)
-        self.on_gloo = config.cluster.is_cpu
+        self.backend = backend_for(config.cluster)
+        self.memory_limit = tensor_limit(config.cluster, communicator_bytes(config.cluster, mesh))
+        """The most tensor bytes that any plan on this mesh may hold."""
         self.memo: dict[Hashable, object] = {}
         """For whatever else is priced at these sizes."""
         self._profiler = profiler
@@ -142,6 +149,8 @@ class Pricer:
                 profile.saved_inputs,
                 profile.saved_outputs,
                 int(sum(extra.at(sizes) for extra in profile.saved_extra)),
+                profile.is_priced,
+                profile.is_quadratic,
             )
         return self._ops[strategy]
 
@@ -157,8 +166,9 @@ class Pricer:
             gemm = tuple(max(dim, 1) for dim in dims) or None
             executed = (flops - kernel.skipped.at(sizes)) * kernel.executed
             seconds += self._roofline.kernel_time(
-                kernel.kind, executed, traffic, kernel.dtype, gemm
+                kernel.kind, executed / kernel.speed, traffic, kernel.dtype, gemm
             )
+            seconds += kernel.more_launches.at(sizes) * self.config.cluster.launch_overhead
             total_flops += flops + sum(each.at(sizes) for each in kernel.miscounted)
         peak = max(accumulate((each.at(sizes) for each in run.allocations), initial=0))
         exchanges = tuple(self._exchange(each, sizes, axes) for each in run.exchanges)
@@ -231,9 +241,9 @@ class Pricer:
             )
         whole = count * min(given, made)
         if name == "all_gather":
-            peak = whole * (2 if rearranged or self.on_gloo else 1)
+            peak = whole * (2 if rearranged or not self.backend.gathers_in_place else 1)
         else:
-            peak = made + whole * (rearranged + self.on_gloo)
+            peak = made + whole * (rearranged + (not self.backend.has_reduce_scatter))
         return Work(
             self.copy_s(2 * whole * rearranged), 0, peak, (self.transfer(name, axes, whole),)
         )

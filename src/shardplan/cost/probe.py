@@ -18,15 +18,17 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from shardplan.backend import Backend, GroupedMatmul
 from shardplan.cost.chunks import in_chunks
 from shardplan.cost.profile import Amount, Exchange, Group, Kernel, Pass, Profile, Storage
 from shardplan.graph.ir import Op, TensorType, leaves
 from shardplan.graph.sizes import Sizes, evaluate
+from shardplan.kernels.as_declared import DeclaredKernels
+from shardplan.kernels.attention import is_band
 from shardplan.kernels.calls import Objects, call, tensors_in
 from shardplan.kernels.exchange import Counts, Peers
 from shardplan.spmd.layout import Axes, part
 from shardplan.spmd.position import Position
-from shardplan.spmd.rule import Call
 from shardplan.spmd.signature import Strategy
 from shardplan.torch_private import FakeTensorMode, TorchDispatchMode, storage_id
 from shardplan.trace.inputs import dtype_name
@@ -37,8 +39,8 @@ _NO_KERNEL = ("empty", "new_empty", "detach", "_assert", "lift_fresh", "_unsafe_
 
 
 class Probe:
-    def __init__(self, objects: Objects, on_cuda: bool) -> None:
-        self._objects, self._on_cuda = objects, on_cuda
+    def __init__(self, objects: Objects, backend: Backend) -> None:
+        self._objects, self._backend = objects, backend
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         self._mode.cache_enabled = False  # No call comes twice, so it would only cost time.
 
@@ -58,11 +60,11 @@ class Probe:
         scope = {**sizes, "length": lambda _, axes: lengths[axes[0]], "start": lambda *_: 0}
         layouts = zip(atoms, strategy.inputs + strategy.outputs, strict=True)
         shapes = [[evaluate(n, scope) for n in a.local_shape(layout)] for a, layout in layouts]
-        name, args = _as_on_cuda(*strategy.call) if self._on_cuda else strategy.call
+        name, args = strategy.call
         # A prime cannot be cut into chunks, so one chunk is measured and then scaled.
         chunks = args["chunks"] if op.kind == "head_terms" else 1
         args = {**args, "chunks": 1} if chunks > 1 else args
-        log = _Log(primes, self._on_cuda, Position.of_rank(tuple(mesh), 0))
+        log = _Log(primes, self._backend, Position.of_rank(tuple(mesh), 0))
         objects = ChainMap({"ranks": log}, self._objects)  # type: ignore[arg-type]
         try:
             with self._mode, torch.enable_grad():
@@ -79,21 +81,9 @@ class Probe:
         except Exception:
             if group:
                 raise
-            # Fake tensors cannot run an op whose result's size depends on its data.
+            # Fake tensors cannot run an op whose result's size depends on its data, or one that
+            # has no fake kernel. The plan names it.
             return _assumed(op, [log.amount(math.prod(shape)) for shape in shapes])
-
-
-def _as_on_cuda(name: str, args: Any) -> Call:
-    """A CPU op that saves and allocates what the CUDA kernel does."""
-    if "dropout_p" in args:
-        # CUDA's fused attention redraws its dropout mask; the CPU would store s x s of them.
-        return name, {**args, "dropout_p": 0.0}
-    if name == "aten.dropout.default":
-        return "aten.native_dropout.default", args
-    if name == "aten.rms_norm.default":
-        # The fused kernel saves its input and one statistic a row, as layer norm does.
-        return "aten.native_layer_norm.default", {**args, "bias": None, "eps": 1e-6}
-    return name, args
 
 
 def _fake(kind: TensorType, shape: Sequence[int], gaps_in_all_dims: bool) -> Tensor:
@@ -120,15 +110,17 @@ def _assumed(op: Op, elements: list[Amount]) -> Profile:
     )
     backward = Pass((kernel,), tuple(filter(None, grads))) if tracked else Pass()
     saved = frozenset(range(len(inputs)) if tracked else ())
-    return Profile(Pass((kernel,), outputs), outputs, saved, frozenset(), (), backward, grads)
+    forward = Pass((kernel,), outputs)
+    return Profile(forward, outputs, saved, frozenset(), (), backward, grads, is_priced=False)
 
 
 class _Log(TorchDispatchMode, Peers):
     """Notes what an op does, and stands in for the other ranks."""
 
-    def __init__(self, primes: Sequence[int], on_cuda: bool, position: Position) -> None:
+    def __init__(self, primes: Sequence[int], backend: Backend, position: Position) -> None:
         super().__init__()
-        self._primes, self._on_cuda, self.position = primes, on_cuda, position
+        self._primes, self._backend, self.position = primes, backend, position
+        self._declared = DeclaredKernels(backend)
         self._exchanges: list[Exchange] = []
         self._arrivals: tuple[Amount, float] | None = None
         self._unwanted_width = 0
@@ -160,7 +152,8 @@ class _Log(TorchDispatchMode, Peers):
             packed[storage_id(tensor)] = self._size(tensor)
             return tensor.detach()
 
-        with self, torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+        with self, self._declared, hooks:
             outputs = forward()[:count]
         forward_pass = self._take()
         given, made = [list(map(storage_id, tensors)) for tensors in (inputs, outputs)]
@@ -185,6 +178,7 @@ class _Log(TorchDispatchMode, Peers):
             self._take(),
             tuple(None if grad is None else self._storage(grad, seeds) for grad in grads),
             self._arrivals,
+            is_quadratic=not all(kernel.is_fused for kernel in self._declared.attention_kernels),
         )
 
     def _take(self) -> Pass:
@@ -195,7 +189,11 @@ class _Log(TorchDispatchMode, Peers):
         return taken
 
     def _size(self, tensor: Tensor, sign: int = 1) -> Amount:
-        return self.amount(tensor.untyped_storage().nbytes(), sign)
+        # A copy that keeps its input's gaps stops after the last element. Only with the last gap
+        # is its size a product of the primes.
+        dims = zip(tensor.shape, tensor.stride(), strict=True)
+        span = max((length * stride for length, stride in dims if length > 1), default=0)
+        return self.amount(max(tensor.untyped_storage().nbytes(), span * tensor.itemsize), sign)
 
     def _storage(self, tensor: Tensor, others: list[Tensor]) -> Storage:
         keys = list(map(storage_id, others))
@@ -247,7 +245,7 @@ class _Log(TorchDispatchMode, Peers):
 
     def _touched(self, tensor: Tensor) -> Amount:
         distinct = itertools.compress(tensor.shape, tensor.stride())
-        count = tensor.shape[-1] if _is_band(tensor) else math.prod(distinct)
+        count = tensor.shape[-1] if is_band(tensor) else math.prod(distinct)
         return self.amount(count, tensor.element_size())
 
     def _convolution_backward(self, op: Any, args: Any, result: Any, traffic: Any) -> Kernel:
@@ -270,7 +268,7 @@ class _Log(TorchDispatchMode, Peers):
         if not backward:
             self._unwanted_width = _unwanted_width(query, key, value)
         unwanted = self.amount(pairs, -2 * self._unwanted_width * backward)
-        if backward and self._on_cuda:
+        if backward and self._backend.is_cuda:
             # The kernel sums the queries' gradient in fp32, and expands grouped heads' gradients.
             expanded = 2 * query.element_size() * (query.shape[-3] != key.shape[-3])
             per_key = math.prod(query.shape[:-2]) * key.shape[-2] * key.shape[-1]
@@ -281,7 +279,10 @@ class _Log(TorchDispatchMode, Peers):
         kernel = Kernel(
             kind, dtype_name(query.dtype), traffic, flops, executed, miscounted=(unwanted,)
         )
-        if self._on_cuda and (mask := kwargs.get("attn_mask")) is not None and _is_band(mask):
+        if chosen := self._declared.attention_kernels:
+            kernel = kernel._replace(speed=chosen[-1].speed)
+        mask = kwargs.get("attn_mask")
+        if self._backend.is_cuda and mask is not None and is_band(mask):
             corner = math.prod(query.shape[:-1]) * query.shape[-2]
             return kernel._replace(skipped=self.amount(corner, widths / 2))
         return kernel
@@ -294,7 +295,12 @@ class _Log(TorchDispatchMode, Peers):
         grouped = {(2, 3): 1, (3, 2): 2, (2, 2): 3}.get(ranks)
         flops = self.amount(2 * math.prod(dims) * (1 if grouped else groups))
         gemm = tuple(map(self.amount, (groups, *dims)))
-        return Kernel("matmul", dtype_name(left.dtype), traffic, flops, gemm=gemm, grouped=grouped)
+        dtype = dtype_name(left.dtype)
+        kernel = Kernel("matmul", dtype, traffic, flops, gemm=gemm, grouped=grouped)
+        if self._backend.kernel_for(GroupedMatmul(dtype)).is_fused:
+            return kernel
+        # One matmul for each group, and the read of their sizes before.
+        return kernel._replace(more_launches=self.amount(groups))
 
 
 def _unwanted_width(query: Tensor, key: Tensor, value: Tensor) -> int:
@@ -303,8 +309,3 @@ def _unwanted_width(query: Tensor, key: Tensor, value: Tensor) -> int:
     frozen_query, frozen_key, frozen_value = (not t.requires_grad for t in (query, key, value))
     for_values = frozen_value + (frozen_query and frozen_key)
     return query.shape[-1] * (frozen_query + frozen_key) + value.shape[-1] * for_values
-
-
-def _is_band(tensor: Tensor) -> bool:
-    """Whether this is the mask that stands in for CUDA's causal kernel on the last queries."""
-    return tensor.stride() == (1, 1) and min(tensor.shape) > 1

@@ -34,6 +34,10 @@ class Kernel(NamedTuple):
     """The position in `gemm` of a size that the batch of matmuls shares out."""
     miscounted: tuple[Amount, ...] = ()
     """What `FlopCounterMode` adds to the FLOPs that the kernel has. These take no time."""
+    speed: float = 1.0
+    """Its share of the declared rate for its kind."""
+    more_launches: Amount = Amount(0)
+    """Beyond the first, where it is really a loop on the host."""
 
 
 class Exchange(NamedTuple):
@@ -79,3 +83,7 @@ class Profile:
     arrivals: tuple[Amount, float] | None = None
     """Where routing decides how many rows arrive: an even share, and the worst imbalance that
     can be. Amounts count those rows as one more factor."""
+    is_priced: bool = True
+    """False if the op could not be run on fake tensors, and so counts as one pass over memory."""
+    is_quadratic: bool = False
+    """Whether it is an attention that gets no fused kernel."""

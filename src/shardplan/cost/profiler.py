@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from shardplan.backend import Backend
 from shardplan.cost.profile import Group, Profile
 from shardplan.graph.sizes import Sizes, Symbolic, symbols_in
 from shardplan.spmd.signature import Signature, Strategy
@@ -14,10 +15,10 @@ if TYPE_CHECKING:
 
 class Profiler:
     def __init__(
-        self, objects: Mapping[str, Any], on_cuda: bool, known: dict[str, Profile] | None = None
+        self, objects: Mapping[str, Any], backend: Backend, known: dict[str, Profile] | None = None
     ) -> None:
         """New profiles are added to `known`, under keys that hold in any process."""
-        self._objects, self._on_cuda = objects, on_cuda
+        self._objects, self._backend = objects, backend
         self._known = {} if known is None else known
         self._variants: dict[Hashable, tuple[Strategy, list[str], str]] = {}
 
@@ -46,13 +47,13 @@ class Profiler:
         ):
             shape = [[layout.splits[a] or each.sizes[a] for a in span] for span in each.spans]
             tensors.append((shape, kind.dtype, kind.differentiable, kind.order, kind.dense))
-        return repr((self._on_cuda, strategy.call, strategy.splits, tensors))
+        return repr((self._backend.architecture, strategy.call, strategy.splits, tensors))
 
     @cached_property
     def _probe(self) -> "Probe":
         from shardplan.cost.probe import Probe
 
-        return Probe(self._objects, self._on_cuda)
+        return Probe(self._objects, self._backend)
 
 
 def _kernel(strategy: Strategy) -> tuple[str, ...]:

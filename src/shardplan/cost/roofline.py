@@ -1,5 +1,6 @@
 """How long one kernel takes, from its arithmetic and its memory traffic. See docs/clusters.md."""
 
+from shardplan.backend import backend_for
 from shardplan.config.cluster import Cluster
 
 _HALF_PRECISION = frozenset({"bfloat16", "float16"})
@@ -19,9 +20,9 @@ class Roofline:
         full_matmul = cluster.fp32_flops * cluster.fp32_matmul_efficiency
         # By default torch lets cuDNN use TF32, but not cuBLAS.
         tf32_matmul = cluster.tf32_flops * cluster.matmul_efficiency
-        full_convolution = full_matmul if cluster.is_cpu else tf32_matmul
-        # The CPU attention kernel gains nothing from 16-bit inputs.
-        half_attention = cluster.fp32_flops if cluster.is_cpu else cluster.bf16_flops
+        has_tensor_cores = backend_for(cluster).has_tensor_cores
+        full_convolution = tf32_matmul if has_tensor_cores else full_matmul
+        half_attention = cluster.bf16_flops if has_tensor_cores else cluster.fp32_flops
 
         def rates(matmul: float, convolution: float, attention: float) -> dict[str, float]:
             return {

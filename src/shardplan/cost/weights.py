@@ -108,7 +108,7 @@ def _weight_cost(pricer: Pricer, kind: TensorType, atoms: Atoms, storage: Storag
 def optimizer_temporaries(pricer: Pricer, gradients: Sequence[int]) -> int:
     """Given each trained parameter's bytes, in the optimizer's order."""
     optimizer = OPTIMIZERS[pricer.config.train.optimizer]
-    if not pricer.config.cluster.is_cpu:
+    if pricer.backend.foreach_optimizer:
         return optimizer.foreach_temporaries * sum(gradients)
     each = optimizer.loop_temporaries
     pairs = zip([0, *gradients], gradients, strict=False)

@@ -1,6 +1,5 @@
 """Turns dropout off, in a traced graph and in eager code, so that two runs can be compared."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -32,20 +31,16 @@ def without_dropout(traced: Trace) -> Trace:
                 "run, so the two cannot be compared. verify turns off dropout only; turn this off "
                 "in model.args, and verify a plan for that model."
             )
-    return with_zero_rates(traced, lambda op: not is_users(op))
+    zeroed = cache(lambda op: op if is_users(op) else _zeroed(op))
+    if all(zeroed(node.op) is node.op for node in graph.nodes):
+        return traced
+    nodes = [replace(node, op=zeroed(node.op)) for node in graph.nodes]
+    return replace(traced, graph=replace(graph, nodes=nodes))
 
 
 def is_users(op: Op) -> bool:
     """A custom op or Function, which the tracer takes for random as it cannot look inside."""
     return not op.name.startswith(("aten.", "prims.", "shardplan."))
-
-
-def with_zero_rates(traced: Trace, chosen: Callable[[Op], bool]) -> Trace:
-    graph, zeroed = traced.graph, cache(lambda op: _zeroed(op) if chosen(op) else op)
-    if all(zeroed(node.op) is node.op for node in graph.nodes):
-        return traced
-    nodes = [replace(node, op=zeroed(node.op)) for node in graph.nodes]
-    return replace(traced, graph=replace(graph, nodes=nodes))
 
 
 def _rate_name(op: Op) -> str | None:

@@ -1,21 +1,19 @@
 """Runs one rank's lowered step on fake tensors and a fake process group, at any cluster size."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.graph.sizes import BATCH
-from shardplan.jobs.dropout import with_zero_rates
+from shardplan.jobs.lone_rank import LoneRank, fullest_rank, give_shards
 from shardplan.jobs.meter import local, peak_bytes, training_state
 from shardplan.jobs.steps import planned_optimizer
+from shardplan.kernels.as_declared import DeclaredKernels
 from shardplan.models import ModelSource
 from shardplan.models.hf_config import silenced
 from shardplan.plan import Plan
@@ -23,9 +21,8 @@ from shardplan.runtime.apply import config_directory, trace_as_planned
 from shardplan.runtime.batches import Batch
 from shardplan.runtime.engine import Engine, Variant
 from shardplan.runtime.host import HostMemory, Wait
-from shardplan.runtime.materialize import owners, replace_parameter, shard_slices
 from shardplan.runtime.parking import offload_state_of
-from shardplan.runtime.ranks import Ranks
+from shardplan.solve.repricing import up_to_date
 from shardplan.spmd.layout import Axes
 from shardplan.torch_private import (
     NEEDS_VALUES,
@@ -34,8 +31,6 @@ from shardplan.torch_private import (
     fake_process_group,
     without_dispatch_modes,
 )
-from shardplan.trace.stand_ins import stored_dtype
-from shardplan.trace.tracer import Trace
 
 Tally = Counter[tuple[str, Axes]]
 
@@ -47,13 +42,10 @@ def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str
     with silenced():
         traced = trace_as_planned(model, plan, source.loss)
     progress("Running one step")
-    peaks = [stage.peak_memory_bytes for stage in plan.estimate.stages] or [0]
-    rank = peaks.index(max(peaks)) * math.prod(plan.mesh.shape)
+    plan = up_to_date(plan, traced)
+    rank = fullest_rank(plan)
     with fake_process_group(cluster.devices, rank):
-        ranks = Ranks(tuple(plan.mesh.shape), torch.device("cpu"), plan.pipeline_stages)
-        ranks.is_gloo = cluster.is_cpu
-        ranks.expert_imbalance = plan.config.train.expert_imbalance
-        traced = traced if cluster.is_cpu else _as_on_cuda(traced)
+        ranks = LoneRank(plan, torch.device("cpu"))
         engine = _CountingEngine(model, plan, traced, source.loss, ranks)
         try:
             peak = _metered_step(engine, FreeingFakeMode(allow_non_fake_inputs=True))
@@ -94,14 +86,14 @@ class _CountingEngine(Engine):
 def _metered_step(engine: Engine, mode: FakeTensorMode) -> int:
     engine.link = lambda: _FakeLink(mode)
     with mode:
-        _give_fake_shards(engine)
+        give_shards(engine, _empty, _empty)
         batch = _fake_batch(engine)
         trained = {name: p for name, p in engine.model.named_parameters() if p.requires_grad}
         weights = list(trained.values())
         # On plain shards, the optimizer is spared DTensor's own trial runs on whole fake tensors.
         shards = [local(weight).requires_grad_() for weight in weights]
         optimizer = planned_optimizer(
-            engine.plan, shards, lr=1e-4, foreach=not engine.plan.config.cluster.is_cpu
+            engine.plan, shards, lr=1e-4, foreach=engine.ranks.backend.foreach_optimizer
         )
         host = HostMemory(engine.link())
         for name, shard in zip(trained, shards, strict=True):
@@ -112,7 +104,8 @@ def _metered_step(engine: Engine, mode: FakeTensorMode) -> int:
         optimizer.zero_grad()
 
         def step() -> None:
-            engine.run_step(batch, stand_in=True)
+            with DeclaredKernels(engine.ranks.backend):
+                engine.run_step(batch, stand_in=True)
             for shard, weight in zip(shards, weights, strict=True):
                 shard.grad = None if weight.grad is None else local(weight.grad)
             optimizer.step()
@@ -120,19 +113,8 @@ def _metered_step(engine: Engine, mode: FakeTensorMode) -> int:
         return peak_bytes(step, [*training_state(engine.model, optimizer), *batch.tensors.values()])
 
 
-def _give_fake_shards(engine: Engine) -> None:
-    ranks, precision = engine.ranks, engine.plan.config.train.precision
-    for name, places in owners(engine.model).items():
-        if ranks.stage not in engine.homes[name]:
-            engine.absent.remove([name], places)
-            continue
-        whole, stored = getattr(*places[0]), engine.planned.decisions.parameters[name].stored
-        shape = [part.stop - part.start for part in shard_slices(whole.shape, stored, ranks)]
-        shard = torch.empty(shape, dtype=stored_dtype(whole.dtype, precision))
-        replace_parameter(places, shard, stored, ranks)
-    for module in engine.model.modules():
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+def _empty(shape: list[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype)
 
 
 def _fake_batch(engine: Engine) -> Batch:
@@ -159,24 +141,6 @@ class _FakeLink:
 
     def copy(self, target: Tensor, source: Tensor) -> Wait:
         return lambda: None
-
-
-def _as_on_cuda(traced: Trace) -> Trace:
-    """Put in CPU ops that allocate and save what CUDA's kernels do."""
-    kernels = {"aten.dropout.default": _fused_dropout, "aten.rms_norm.default": _fused_rms_norm}
-    objects = {name: SimpleNamespace(apply=kernel) for name, kernel in kernels.items()}
-    # CUDA's fused attention redraws its dropout mask; the CPU would store s x s of them.
-    flash = with_zero_rates(traced, lambda op: "dropout_p" in op.args)
-    return replace(flash, objects=traced.objects | objects)
-
-
-def _fused_dropout(tensor: Tensor, rate: float, train: bool) -> Tensor:
-    return torch.native_dropout(tensor, rate, train)[0]
-
-
-def _fused_rms_norm(tensor: Tensor, shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
-    """It saves its input and one statistic a row, as layer norm does."""
-    return nn.functional.layer_norm(tensor, shape, weight)
 
 
 def _beside_the_plan(plan: Plan, calls: Tally, sizes: Tally) -> list[dict[str, Any]]:

@@ -2,11 +2,12 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NoReturn
 
-from shardplan.config.devices import GIB
+from shardplan.config.devices import GIB, preset_name
 from shardplan.config.units import format_bytes
 from shardplan.errors import InputError
 from shardplan.plan import Plan
@@ -19,6 +20,7 @@ LARGEST_WHOLE_MODEL = 4 * GIB
 
 _PROCESS_BYTES = GIB // 2
 _RANKS_PER_CORE, _FEWEST_RANKS = 2, 8
+_ALLOCATOR_VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"
 _CORE_FLOPS = 3e10
 _LONGEST_STEP_S = 1200
 _SAME_MEMORY = 0.97
@@ -47,6 +49,13 @@ def this_machine() -> Machine:
     return Machine(cores, memory, gpus)
 
 
+def allocator_settings() -> dict[str, str]:
+    """Variables for a rank. Plans fill the memory, and leave little room for fragmenting it."""
+    if any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        return {}
+    return {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+
+
 def check_fit(plan: Plan, path: Path, ranks: int, work: Work, machine: Machine) -> str | None:
     """Refuse to start `ranks` ranks that would not fit. Returns a notice, if one is due."""
     cluster = plan.config.cluster
@@ -64,6 +73,38 @@ def check_fit(plan: Plan, path: Path, ranks: int, work: Work, machine: Machine) 
         f"The plan is for {cluster.devices} x {cluster.device}, and this machine has no GPU: "
         "running on CPU ranks over gloo. Time and memory will differ from the estimate."
     )
+
+
+def check_one_rank(plan: Plan, path: Path, machine: Machine) -> list[str]:
+    """Refuse to run a rank of the plan that this machine has no room for. Returns notes."""
+    cluster, estimate = plan.config.cluster, plan.estimate
+    peak, on_host = estimate.peak_memory_bytes, _PROCESS_BYTES + estimate.host_memory_bytes
+    if cluster.is_cpu:
+        on_host = _PROCESS_BYTES + peak  # Its offload goes to a file.
+    if not cluster.is_cpu and not machine.gpus:
+        missing = f"a GPU with over {format_bytes(peak)}, and torch finds no GPU here"
+    elif not cluster.is_cpu and machine.gpus[0] < peak:
+        found = format_bytes(machine.gpus[0])
+        missing = f"a GPU with over {format_bytes(peak)}, and GPU 0 has {found}"
+    elif on_host > machine.memory:
+        found = format_bytes(machine.memory)
+        missing = f"{format_bytes(on_host)} of host memory, and there is {found}"
+    else:
+        return [] if cluster.is_cpu else _notes_on_gpu(cluster.device)
+    raise InputError(
+        f"One rank of this plan for {cluster.device} needs {missing}.\n"
+        f"`shardplan apply {path} --dry-run` runs it on fake tensors on any machine."
+    )
+
+
+def _notes_on_gpu(planned: str) -> list[str]:
+    import torch
+
+    name = torch.cuda.get_device_name(0)
+    with suppress(ValueError):
+        if preset_name(name) == planned:
+            return []
+    return [f"The estimate is for {planned}, and this GPU is {name}, so times will differ."]
 
 
 def _check_gpus(plan: Plan, path: Path, gpus: tuple[int, ...], work: Work) -> None:

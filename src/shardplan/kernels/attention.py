@@ -1,13 +1,47 @@
 """Attention over one rank's heads, or one rank's queries."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from shardplan.backend import Attention
 from shardplan.kernels.exchange import Peers
+
+
+def describe_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    enable_gqa: bool,
+) -> Attention:
+    """A call of `scaled_dot_product_attention`, as far as it decides the kernel."""
+    dtype = str(query.dtype).removeprefix("torch.")
+    call = Attention(dtype, key.shape[-1], value.shape[-1], dropout=dropout)
+    is_regular = query.dim() == key.dim() == value.dim() == 4
+    is_regular = is_regular and len(query) == len(key) and key.shape[:2] == value.shape[:2]
+    if not is_regular:
+        return replace(call, heads="irregular")
+    if query.shape[1] != key.shape[1]:
+        call = replace(call, heads="grouped" if enable_gqa else "irregular")
+    if mask is not None and is_band(mask):
+        return replace(call, causal="lower-right")
+    if mask is not None:
+        return replace(call, mask="trained" if mask.requires_grad else "fixed")
+    if is_causal:
+        return replace(call, causal="square" if query.shape[2] == key.shape[2] else "upper-left")
+    return call
+
+
+def is_band(tensor: Tensor) -> bool:
+    """Whether this is the mask that stands in for CUDA's causal kernel on the last queries."""
+    return tensor.stride() == (1, 1) and min(tensor.shape) > 1
 
 
 def attend_with_heads(

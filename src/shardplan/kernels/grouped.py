@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +33,8 @@ def _empty_product(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
 def _product(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
     widths = right.shape[1:] if right.dim() == 3 else (left.shape[0], right.shape[1])
     if _is_fusable(left, widths) and left.numel() and not (left.data_ptr() | right.data_ptr()) % 16:
-        return grouped_mm(left, right, offs=counts.cumsum(0, dtype=torch.int32))
+        result = grouped_mm(left, right, offs=counts.cumsum(0, dtype=torch.int32))
+        return result if right.dim() == 3 else _zero_empty_groups(result, counts)
     result, lengths = _empty_product(left, right, counts), counts.tolist()
     if right.dim() == 3:
         groups = left.split(lengths), right.unbind(), result.split(lengths)
@@ -41,6 +43,24 @@ def _product(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
     for rows, matrix, target in zip(*groups, strict=True):
         torch.mm(rows, matrix, out=target)
     return result
+
+
+def _zero_empty_groups(matrices: Tensor, counts: Tensor) -> Tensor:
+    """On Blackwell the kernel leaves their matrices unwritten (pytorch/pytorch#172439)."""
+    return matrices.masked_fill_((counts == 0).view(-1, 1, 1), 0)
+
+
+class _NoGradientIfUnused(torch.autograd.Function):
+    """Passes the groups' matrices on, and mends the gradient that the grouped kernel gives them."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(counts)
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _zero_empty_groups(grad, *ctx.saved_tensors), None
 
 
 def _is_fusable(source: Tensor, widths: Sequence[int]) -> bool:
@@ -71,6 +91,7 @@ def _fused(source: Tensor, weight: Tensor, bounds: Tensor) -> Tensor:
     # It leaves the rows after the last group uninitialised, in its result and in the gradient.
     rotated = source.index_select(0, (places + bounds[0]) % rows).masked_fill_(unused, 0)
     offsets = (bounds[1:] - bounds[0]).int()
+    weight = _NoGradientIfUnused.apply(weight, bounds.diff())
     result = grouped_mm(rotated, weight, offs=offsets).masked_fill(unused, 0)
     return result.index_select(0, (places - bounds[0]) % rows)
 

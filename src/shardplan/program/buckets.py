@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shardplan.backend import Backend
 from shardplan.plan.model import Residency
 from shardplan.program.decisions import Route, Storage, route
 from shardplan.program.lower import Program, Stage
@@ -42,7 +43,7 @@ class Bucket:
         return self.residency != "accumulated" and bool(self.axes)
 
 
-def buckets_of(program: Program, stage: Stage, on_gloo: bool) -> tuple[Bucket, ...]:
+def buckets_of(program: Program, stage: Stage, backend: Backend | bool) -> tuple[Bucket, ...]:
     decisions, factored = program.decisions, program.decisions.factored
     groups: dict[tuple[Axes, Axes, Residency, bool, str, bool], list[Member]] = {}
     for name in stage.parameters:
@@ -70,11 +71,12 @@ def buckets_of(program: Program, stage: Stage, on_gloo: bool) -> tuple[Bucket, .
         )
         groups.setdefault(key, []).append(Member(slot, kind.shape, atoms, storage, way))  # type: ignore[arg-type]
     buckets = (Bucket(*key, tuple(members)) for key, members in groups.items())
-    return tuple(part for each in buckets for part in (_for_gloo(each) if on_gloo else [each]))
+    if not backend if isinstance(backend, bool) else backend.packs_all_gradients:
+        return tuple(buckets)
+    return tuple(part for bucket in buckets for part in _large_gradients_apart(bucket))
 
 
-def _for_gloo(bucket: Bucket) -> list[Bucket]:
-    """On a CPU, copying a large gradient costs more than a message of its own."""
+def _large_gradients_apart(bucket: Bucket) -> list[Bucket]:
     if bucket.axes or not bucket.trainable or any(m.route.recut for m in bucket.members):
         return [bucket]
     if not bucket.replica_axes:

@@ -1,8 +1,9 @@
 """Ways for the ranks to agree, so that a fault on one of them ends all of them alike."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -11,20 +12,29 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.errors import InputError, ShardplanError, StalePlanError
+from shardplan.runtime.host_group import all_reduce_by_doubling
 from shardplan.runtime.ranks import Ranks, all_gather_single
-from shardplan.torch_private import all_gather_within
 
 HEADER_LENGTH = 16
 WAIT_VARIABLE = "SHARDPLAN_SAVE_WAIT"
-_DEFAULT_WAIT_S = 60
-_ACTIVITIES = ("the model", "shardplan.save", "shardplan.load")
+DEFAULT_WAIT_S = 60
+_NO_SAY = -(2**62)
+_ACTIVITIES = (
+    "the model",
+    "shardplan.save",
+    "shardplan.load",
+    "an operation on a whole parameter or gradient",
+    "torch.save of a state_dict",
+    "load_state_dict",
+    "clip_grad_norm_",
+)
 _EVERY_RANK = "Every rank holds a part of the model, so make the call on all ranks, outside `if`."
 
 
 def gathered(ranks: Ranks, own: Any) -> list[Any]:
     """Each rank's object."""
     everyones = [own] * ranks.world_size
-    if ranks.world_size > 1 and dist.get_backend() != "fake":
+    if ranks.world_size > 1 and ranks.host_group is not None:
         dist.all_gather_object(everyones, own, group=ranks.host_group)
     return everyones
 
@@ -59,36 +69,82 @@ def first_disagreement(ranks: Ranks, own: Mapping[str, object]) -> str | None:
     return None
 
 
-def exchange(
-    ranks: Ranks, header: list[int], activity: str = "the model", wait: timedelta | None = None
-) -> Tensor:
-    """Each rank's header, padded to one length.
+@dataclass(frozen=True)
+class Summary:
+    """Of all ranks' headers, place by place."""
 
-    Every collective call of the library starts here, so ranks that make different calls find out.
+    least: list[int]
+    most: list[int]
+    total: int
+    """The sum of the ranks' addends."""
+
+
+def summarize(
+    ranks: Ranks,
+    header: Sequence[int | None],
+    activity: str = "the model",
+    wait: timedelta | None = None,
+    *,
+    addend: int = 0,
+    within_stage: bool = False,
+) -> Summary:
+    """Compare the ranks' headers, at a cost that grows with the logarithm of their number.
+
+    A rank has no say at a place where it gives None. Every collective call of the library starts
+    here, so ranks that make different calls find out.
     """
-    padding = [0] * (HEADER_LENGTH - len(header))
-    own = torch.tensor([_ACTIVITIES.index(activity), *header, *padding], device="cpu")
-    table = own.repeat(ranks.world_size, 1)
-    if ranks.world_size > 1 and wait:
-        all_gather_within(ranks.host_group or dist.group.WORLD, list(table), own, wait)
-    elif ranks.world_size > 1:
-        all_gather_single(table.view(-1), own, group=ranks.host_group)
-    calls = [_ACTIVITIES[index] for index in table[:, 0].tolist()]
-    if other := next((rank for rank, call in enumerate(calls) if call != calls[0]), None):
+    group = ranks.stage_host_group if within_stage else ranks.host_group
+    places = [_ACTIVITIES.index(activity), *header, *[None] * (HEADER_LENGTH - len(header))]
+    # The least is the most of the negatives, so one maximum finds both.
+    signed = [_NO_SAY if n is None else sign * n for sign in (-1, 1) for n in places]
+    merged = torch.tensor([addend, *signed], device="cpu")
+    if group is not None:
+        merged = all_reduce_by_doubling(group, merged, _merged, wait)
+    total, *found = merged.tolist()
+    least, most = [-n for n in found[: len(places)]], found[len(places) :]
+    if least[0] != most[0]:
+        calls: list[Any] = [None] * group.size()
+        dist.all_gather_object(calls, (dist.get_rank(), activity), group=group)
+        first, other = calls[0], next(call for call in calls if call[1] != calls[0][1])
         raise InputError(
-            f"Rank 0 called {calls[0]} while rank {other} called {calls[other]}. {_EVERY_RANK}"
+            f"Rank {first[0]} called {first[1]} while rank {other[0]} called {other[1]}. "
+            f"{_EVERY_RANK}"
         )
-    return table[:, 1:]
+    return Summary(least[1 : 1 + len(header)], most[1 : 1 + len(header)], total)
+
+
+def _merged(first: Tensor, second: Tensor) -> Tensor:
+    merged = torch.maximum(first, second)
+    merged[0] = first[0] + second[0]
+    return merged
+
+
+def exchange(
+    ranks: Ranks,
+    header: list[int],
+    activity: str = "the model",
+    wait: timedelta | None = None,
+    within_stage: bool = False,
+) -> Tensor:
+    """Each rank's header, padded to one length."""
+    header = [*header, *[0] * (HEADER_LENGTH - len(header))]
+    summary = summarize(ranks, header, activity, wait, within_stage=within_stage)
+    own = torch.tensor(header, device="cpu")
+    table = own.repeat(ranks.world_size // (ranks.stages if within_stage else 1), 1)
+    if summary.least != summary.most:
+        group = ranks.stage_host_group if within_stage else ranks.host_group
+        all_gather_single(table.view(-1), own, group=group)
+    return table
 
 
 def meet(ranks: Ranks, activity: str) -> None:
     """Wait until every rank makes the same call."""
-    seconds = float(os.environ.get(WAIT_VARIABLE, _DEFAULT_WAIT_S))
+    seconds = float(os.environ.get(WAIT_VARIABLE, DEFAULT_WAIT_S))
     # Rank 0 is the one that scripts single out, both to save alone and for slow chores. So it
     # waits briefly for the others, and they wait long for it.
     wait = timedelta(seconds=seconds) if dist.get_rank() == 0 else None
     try:
-        exchange(ranks, [], activity, wait)
+        summarize(ranks, [], activity, wait)
     except RuntimeError as error:
         raise InputError(
             f"Rank {dist.get_rank()} called {activity}, but other ranks ended or did not join it. "

@@ -31,7 +31,8 @@ class Gradients:
         assert self._unreduced is not None
         if bucket.axes and (last or bucket.reduces_every_time):
             ranks = self._ranks
-            scatter = ranks.reduce_scatter_own_last if ranks.is_gloo else ranks.reduce_scatter
+            is_native = ranks.backend.has_reduce_scatter
+            scatter = ranks.reduce_scatter if is_native else ranks.reduce_scatter_own_last
             self._scattering = scatter(self._unreduced, bucket.axes)
             self._unreduced = None
         elif last:
@@ -55,7 +56,7 @@ class Gradients:
             self._seen.add(index)
             for _, transpose in reversed(packing.recuts[index]):
                 grad = transpose(grad)
-            pair = _with_own_last if self._ranks.is_gloo else matching
+            pair = matching if self._ranks.backend.has_reduce_scatter else _with_own_last
             pairs = pair(packing.cuts[index], grad, view) if bucket.axes else [(grad, view)]
             for part, target in pairs:
                 target.copy_(part) if fresh else target.add_(part)

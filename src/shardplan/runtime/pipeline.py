@@ -46,16 +46,16 @@ class Post:
         order = self._graph.types[value].order
         return (tensor.permute(order) if order else tensor).contiguous().view(-1)
 
-    def ops(self, op: Any, tensors: Sequence[Tensor], leg: int) -> list[dist.P2POp]:
-        ranks, peer = self._ranks, leg % self._ranks.stages
-        if op is dist.isend:
-            ranks.calls["send", ()] += len(tensors)
-            ranks.bytes["send", ()] += sum(tensor.nbytes for tensor in tensors)
-        return [
-            dist.P2POp(op, each.view(torch.uint8), group=ranks.stage_group, group_peer=peer)
-            for each in tensors
-            if dist.get_backend() != "fake" and each.numel()
-        ]
+    def sends(self, tensors: Sequence[Tensor], leg: int) -> list[dist.P2POp]:
+        return self._with_neighbour(self._ranks.to_stage, tensors, leg)
+
+    def receives(self, buffers: Mapping[int, Tensor], leg: int) -> list[dist.P2POp]:
+        tensors = [self.flat(value, buffer) for value, buffer in buffers.items()]
+        return self._with_neighbour(self._ranks.from_stage, tensors, leg)
+
+    def _with_neighbour(self, post: Any, tensors: Sequence[Tensor], leg: int) -> list[dist.P2POp]:
+        stage, groups = leg % self._ranks.stages, self._ranks.groups
+        return [op for each in tensors for op in post(each, stage, groups.with_neighbour(stage))]
 
 
 def _exchange(ops: list[dist.P2POp]) -> None:
@@ -115,7 +115,7 @@ class _Stage(ScheduledStage):
         tensors = self._outgoing.pop((index, is_forward), [])
         self._in_transit[is_forward, index * self._is_interleaved] = tensors
         target = self.stage_index + (1 if is_forward else -1)
-        return self._post.ops(dist.isend, tensors, target)
+        return self._post.sends(tensors, target)
 
     def receives(self, index: int, is_forward: bool) -> list[dist.P2POp]:
         if index >= len(self._inputs):
@@ -126,7 +126,7 @@ class _Stage(ScheduledStage):
         )
         buffers = self._arrived[index, is_forward] = {v: post.buffer(v, sizes) for v in values}
         source = self.stage_index - (1 if is_forward else -1)
-        return post.ops(dist.irecv, [post.flat(*pair) for pair in buffers.items()], source)
+        return post.receives(buffers, source)
 
 
 class Pipeline:
@@ -156,7 +156,7 @@ class Pipeline:
     @contextmanager
     def _summing_tied(self, parameters: Mapping[str, Any]) -> Iterator[None]:
         """Stages that share a weight add up its gradient in one order, so that it stays equal."""
-        program, post, own = self._executable.program, Post(self._executable), self._ranks.stage
+        program, ranks, own = self._executable.program, self._ranks, self._ranks.stage
         values = program.decisions.factored.graph.parameters
         shared = {
             name: homes
@@ -173,11 +173,12 @@ class Pipeline:
                 parameter.grad = torch.zeros_like(parameter)
             shard = parameter.grad.to_local().view(-1)
             parts = {home: shard if home == own else torch.empty_like(shard) for home in homes}
-            others = [home for home in homes if home != own]
-            ops = [op for home in others for op in post.ops(dist.isend, [shard], home)]
-            _exchange(
-                ops + [op for home in others for op in post.ops(dist.irecv, [parts[home]], home)]
-            )
+            ops = []
+            for home in homes:
+                if home != own:
+                    ops += ranks.to_stage(shard, home, ranks.stage_group)
+                    ops += ranks.from_stage(parts[home], home, ranks.stage_group)
+            _exchange(ops)
             total, *addends = parts.values()
             for addend in addends:
                 total += addend
@@ -196,9 +197,9 @@ def evaluate_in_turn(
     for number in range(ranks.stage, len(program.legs), ranks.stages):
         leg = program.legs[number]
         received = {value: post.buffer(value, given.sizes) for value in leg.received}
-        _exchange(post.ops(dist.irecv, [post.flat(*pair) for pair in received.items()], number - 1))
+        _exchange(post.receives(received, number - 1))
         outputs = Run(step, leg, given.values() | received, given.sizes, given.seed, True).forward()
-        _exchange(post.ops(dist.isend, list(map(post.flat, leg.sent, outputs)), number + 1))
+        _exchange(post.sends(list(map(post.flat, leg.sent, outputs)), number + 1))
     decisions, results = program.decisions, []
     for position, value in enumerate(program.stages[-1].outputs):
         layout = decisions.factored.rows_layout(value, decisions.data_axes)

@@ -1,25 +1,24 @@
-"""The process groups of a mesh, and the collectives over them."""
+"""One rank's place on a mesh, and its collectives."""
 
-import itertools
 import logging
 import math
 import os
 from collections import Counter
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 
+from shardplan.backend import CUDA, GLOO, Backend
 from shardplan.errors import InputError
 from shardplan.kernels.exchange import Counts, Peers
-from shardplan.spmd.layout import Axes, Mesh, group_size, real_axes
+from shardplan.runtime.groups import Groups, chosen_timeout
+from shardplan.runtime.host_group import host_group
+from shardplan.spmd.layout import Axes, Mesh, group_size
 from shardplan.spmd.position import Position
-from shardplan.torch_private import set_timeout
 
 Pending = Callable[[], Tensor]
 """Waits for a collective that is under way, and returns its result."""
@@ -37,43 +36,28 @@ _MESHES: WeakKeyDictionary[Any, dict[tuple[Mesh, int], "Ranks"]] = WeakKeyDictio
 
 
 class Ranks(Peers):
-    def __init__(self, mesh: Mesh, device: torch.device, stages: int = 1) -> None:
-        """The world is one copy of the mesh for each pipeline stage, with the stage outermost."""
+    def __init__(
+        self, mesh: Mesh, device: torch.device, stages: int = 1, backend: Backend | None = None
+    ) -> None:
+        """`backend` is the device's own, unless a dry run stands in for another."""
         self.mesh, self.device, self.stages = mesh, device, stages
+        self.backend = backend or (CUDA if device.type == "cuda" else GLOO)
         self.world_size = stages * math.prod(mesh)
         self.stage, rank = divmod(dist.get_rank(), math.prod(mesh))
         self.position = Position.of_rank(mesh, rank)
-        self.stage_group = None
-        """The ranks that have this one's position in each pipeline stage."""
-        if stages == 1:
-            self.device_mesh = init_device_mesh(device.type, mesh)
-        else:
-            names = tuple(f"axis{axis}" for axis in range(len(mesh)))
-            whole = init_device_mesh(device.type, (stages, *mesh), mesh_dim_names=("stage", *names))
-            self.device_mesh, self.stage_group = whole[names], whole.get_group("stage")
-        self.is_gloo = device.type == "cpu" and dist.get_backend() != "fake"
+        self.groups = Groups(mesh, stages, device.type)
+        self.device_mesh, self.stage_group = self.groups.device_mesh, self.groups.across_stages
+        self.host_group = host_group(self.world_size)
+        """For agreeing on small things, apart from the GPU and the script's own collectives."""
+        self.stage_host_group = host_group(math.prod(mesh))
+        """The same among the ranks of this pipeline stage."""
         self.calls: Counter[tuple[str, Axes]] = Counter()
         self.bytes: Counter[tuple[str, Axes]] = Counter()
         """The whole buffers of the collectives so far, by kind and axes."""
-        axes = real_axes(mesh)
-        self._groups: dict[Axes, Any] = {(a,): self.device_mesh.get_group(a) for a in axes}
-        # Every rank must create every group, in the same order.
-        grid = torch.arange(self.world_size).view(stages, *mesh)
-        for count in range(2, len(axes) + (stages > 1)):
-            for joined in itertools.combinations(axes, count):
-                inner = grid.movedim([axis + 1 for axis in joined], list(range(-count, 0)))
-                members = inner.reshape(-1, group_size(mesh, joined)).tolist()
-                self._groups[joined] = dist.new_subgroups_by_enumeration(members)[0]
-        self._groups.setdefault(axes, dist.group.WORLD)
-        is_real = dist.get_backend() != "fake"
-        seconds = os.environ.get("SHARDPLAN_TIMEOUT")
-        timeout = timedelta(seconds=float(seconds)) if seconds else None
-        self.host_group = dist.new_group(backend="gloo", timeout=timeout) if is_real else None
-        """For agreeing on small things, apart from the GPU and the script's own collectives."""
-        if timeout and is_real:
-            # New groups do not inherit the world's timeout.
-            for group in {*self._groups.values(), self.stage_group} - {None}:
-                set_timeout(group, timeout)
+
+    @property
+    def is_gloo(self) -> bool:
+        return not self.backend.is_cuda
 
     def all_gather(self, tensor: Tensor, axes: Axes) -> Pending:
         """The ranks' tensors, stacked."""
@@ -84,7 +68,7 @@ class Ranks(Peers):
     def all_gather_in_place(self, stacked: Tensor, axes: Axes) -> Pending:
         """Fills the other ranks' rows of `stacked`."""
         buffers = _bytes(stacked), _bytes(stacked[self.position.index(axes)])
-        collective = _Broadcasts if self.is_gloo else all_gather_single
+        collective = all_gather_single if self.backend.gathers_in_place else _Broadcasts
         return self._start("all_gather", axes, stacked, collective, *buffers)
 
     def all_to_all(self, stacked: Tensor, axes: Axes, kind: str = "all_to_all") -> Pending:
@@ -98,13 +82,12 @@ class Ranks(Peers):
         self.bytes["all_to_all", axes] += max(rows.nbytes, result.nbytes)
         # A rank with nothing to send or receive takes part all the same: it cannot know that the
         # others have nothing either.
-        dist.all_to_all_single(result, rows, list(received), list(sent), self._groups[axes])
+        dist.all_to_all_single(result, rows, list(received), list(sent), self.groups.over(axes))
         return result
 
     def reduce_scatter(self, stacked: Tensor, axes: Axes) -> Pending:
         """The sum over the ranks of this rank's entry in `stacked`."""
-        if self.is_gloo:
-            # Gloo's own reduce-scatter takes three times as long.
+        if not self.backend.has_reduce_scatter:
             received = self.all_to_all(stacked, axes, "reduce_scatter")
             return lambda: received().sum(0, dtype=stacked.dtype)
         result = stacked.new_empty(stacked.shape[1:])
@@ -126,14 +109,28 @@ class Ranks(Peers):
         """Sums a contiguous tensor in place."""
         return self._start("all_reduce", axes, tensor, dist.all_reduce, tensor)
 
+    def to_stage(self, tensor: Tensor, stage: int, group: Any) -> list[dist.P2POp]:
+        """The send, not yet started, of a flat tensor to this rank's like on another stage."""
+        self.calls["send", ()] += 1
+        self.bytes["send", ()] += tensor.nbytes
+        return self._between_stages(dist.isend, tensor, stage, group)
+
+    def from_stage(self, tensor: Tensor, stage: int, group: Any) -> list[dist.P2POp]:
+        return self._between_stages(dist.irecv, tensor, stage, group)
+
+    def _between_stages(self, op: Any, tensor: Tensor, stage: int, group: Any) -> list[dist.P2POp]:
+        peer = dist.get_rank() + (stage - self.stage) * math.prod(self.mesh)
+        return [dist.P2POp(op, _bytes(tensor), peer, group)] if tensor.numel() else []
+
     def _start(
         self, kind: str, axes: Axes, result: Tensor, collective: Any, *buffers: Tensor
     ) -> Pending:
         self.calls[kind, axes] += 1
         self.bytes[kind, axes] += max(buffer.nbytes for buffer in buffers)
+        group = self.groups.over(axes)
         if not result.numel():
             return lambda: result
-        work = collective(*buffers, group=self._groups[axes], async_op=True)
+        work = collective(*buffers, group=group, async_op=True)
 
         def wait(buffers: tuple[Tensor, ...] = buffers) -> Tensor:
             # The buffers are held until now, so that their memory is not reused in flight.
@@ -171,7 +168,12 @@ def join(mesh: Mesh, on_cpu: bool, stages: int = 1) -> Ranks:
         )
     on_gpu = torch.cuda.is_available() and not on_cpu
     on_gpu = "nccl" in dist.get_backend_config() if started and on_gpu else on_gpu
-    device = _own_gpu() if on_gpu else torch.device("cpu")
+    device = own_gpu() if on_gpu else torch.device("cpu")
+    if started and not on_gpu and "cpu:" not in dist.get_backend_config():
+        raise InputError(
+            "The plan is for CPU ranks, but the script started NCCL alone. Plan for your GPUs, or "
+            "leave init_process_group to shardplan."
+        )
     if not started:
         start_process_group(device)
     meshes = _MESHES.setdefault(dist.group.WORLD, {})
@@ -186,17 +188,21 @@ def start_process_group(device: torch.device) -> None:
         options.update(store=dist.HashStore(), rank=0, world_size=1)
     if device.type == "cuda":
         options.update(device_id=device)
-    if seconds := os.environ.get("SHARDPLAN_TIMEOUT"):
-        options.update(timeout=timedelta(seconds=float(seconds)))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **options)
+    backend = CUDA if device.type == "cuda" else GLOO
+    dist.init_process_group(backend.collectives, timeout=chosen_timeout(), **options)
 
 
-def _own_gpu() -> torch.device:
+def own_gpu() -> torch.device:
+    """Selects this rank's GPU, and returns it."""
+    count = torch.cuda.device_count()
     index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-    if index >= torch.cuda.device_count():
+    # `srun --gpus-per-task=1` shows each rank its own GPU alone. torchrun shows all ranks the same.
+    if count == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+        index = 0
+    if index >= count:
         raise InputError(
-            f"Local rank {index} has no GPU: this node has {torch.cuda.device_count()}. Plan for "
-            "that many devices per node."
+            f"Local rank {index} has no GPU: this node has {count}. Start {count} ranks on each "
+            "node, with a plan for that many devices per node."
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)

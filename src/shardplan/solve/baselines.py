@@ -115,7 +115,7 @@ class _Tuner:
         plain, (full, blocks) = self.plain(count), self._fully(count)
         if not full.fits:
             return
-        decisions, limit = plain.decisions, self._setting.config.cluster.memory_limit
+        decisions, limit = plain.decisions, plain.limit
         self._offer(self._priced(decisions, self._blocks(decisions, "selective")), "selective")
         too_few, enough, over, number = 0, len(blocks), plain, 1
         while enough - too_few > 1 and over.seconds < self._to_beat:

@@ -97,10 +97,10 @@ class Charges:
         self, kind: Kind, weight: Weight, storage: Storage, cost: WeightCost
     ) -> tuple[float, ...]:
         space, repeats = self._space, len(weight.names)
-        count, on_gloo = space.micro_batches, space.pricer.on_gloo
+        count, overlaps = space.micro_batches, space.pricer.backend.overlaps
         load = traffic(space, weight, storage, cost)
         # Nothing hides the first segment's traffic, nor any on a CPU.
-        exposed = repeats if on_gloo else int(kind is space.sequence[0])
+        exposed = int(kind is space.sequence[0]) if overlaps else repeats
         seconds, once, others = repeats * load.serial_s, 0.0, 0.0
         turns = (
             (1 + load.regathered, load.gathers - 1 + (count - 1) * load.regathered),
@@ -112,7 +112,7 @@ class Charges:
                 each = passage.least_seconds(weight, len(kind.weights))
                 hidden = (repeats - exposed) * each * (passage.link == self._link)
                 once, others = once + hidden * in_one, others + hidden * in_others
-                regathers = count * load.regathered * (passage is load.gather and not on_gloo)
+                regathers = count * load.regathered * (passage is load.gather and overlaps)
                 seconds += exposed * each * (in_one + in_others - regathers)
         size = resident_state(space, cost)
         if count > 1 and storage.residency != "per_use":

@@ -249,9 +249,10 @@ class Fates:
         # The host link must keep up in the block that sends most. On a CPU it never overlaps.
         seconds = size / self._space.pricer.config.cluster.host_bandwidth
         self.copies[kind].append((ever, seconds))
-        ledger["host"].add(
-            *((blocks, seconds / kind.count) if self._space.pricer.on_gloo else (ever, seconds))
-        )
+        if self._space.pricer.backend.overlaps:
+            ledger["host"].add(ever, seconds)
+        else:
+            ledger["host"].add(blocks, seconds / kind.count)
         return blocks
 
     def _add_working(self, kind: Kind) -> None:

@@ -152,7 +152,7 @@ class Model:
 
     def _store(self, kind: Kind, weight: Weight) -> None:
         space, ledger, step = self._space, self._ledgers[kind], self._step
-        count, micro_batches, gloo = len(weight.names), space.micro_batches, space.pricer.on_gloo
+        count, micro_batches = len(weight.names), space.micro_batches
         share = count / kind.count
         self._storages[weight] = []
         for layout, has_layout in self._by_layout(weight.layout).items():
@@ -185,7 +185,8 @@ class Model:
                         ledger[name, transfer.link].add(new_large_bucket, transfer.start_up_s)
                 held = storage.residency != "per_use" and micro_batches > 1
                 unreduced = storage.residency == "accumulated" and micro_batches > 1
-                arriving = cost.unreduced - cost.gradient if gloo else cost.gradient
+                is_native = space.pricer.backend.has_reduce_scatter
+                arriving = cost.gradient if is_native else cost.unreduced - cost.gradient
                 staging = cost.unreduced * (not unreduced) + arriving
                 step["optimizer"].add(chosen, count * cost.optimizer_state)
                 for name, size in {
@@ -274,7 +275,7 @@ class Model:
         self, kind: Kind, direction: str, beside: list[Linear], before: Kind | None
     ) -> Linear:
         ledger, host = self._ledgers[kind], self._ledgers[before]["host"]
-        if self._space.pricer.on_gloo:
+        if not self._space.pricer.backend.overlaps:
             return total([ledger[direction], *beside, host])
         others = [self._named(kind, (direction, n)) + beside[n] for n in LINKS if beside[n]]
         others += [host] if host else []
@@ -301,7 +302,7 @@ class Model:
             [self._ledgers[kind][name, link] for kind in kinds]
             for name in ("sum", "sum after scatter")
         )
-        if self._space.pricer.on_gloo or not any(early + late):
+        if not self._space.pricer.backend.overlaps or not any(early + late):
             return total(early + late)
         repeated = {kind: k for k, kind in enumerate(kinds) if kind.count > 1}
         starts = {0, len(kinds) - 1, *(k - lag for k in repeated.values() for lag in (0, 1))}
@@ -352,10 +353,10 @@ class Model:
             moments.append(resident - sized(after, "staging") + collected)
         optimizer = OPTIMIZERS[space.pricer.config.train.optimizer]
         state.add(in_all("shards"))
-        if not space.pricer.on_gloo:
+        if space.pricer.backend.foreach_optimizer:
             resident = in_all("shards") - parked * (1 / max(optimizer.states, 1))
             moments.append(state + resident * optimizer.foreach_temporaries)
-        if space.pricer.on_gloo or parked:
+        if not space.pricer.backend.foreach_optimizer or parked:
             shards = [ledgers[k]["largest", weight] for k in repeated for weight in k.weights]
             alone = optimizer.loop_temporaries + optimizer.states * bool(parked)
             moments.append(state + self._builder.maximum(shards, self._byte) * alone)

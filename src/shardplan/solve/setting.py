@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardplan.backend import backend_for
 from shardplan.config import Config
 from shardplan.config.cluster import Cluster
+from shardplan.cost.communicators import communicator_bytes, tensor_limit
 from shardplan.cost.fusion import FusingPricer
 from shardplan.cost.pricer import Pricer
 from shardplan.cost.profiler import Profiler
@@ -15,6 +17,7 @@ from shardplan.plan import Plan
 from shardplan.program.binding import bind, training_graph
 from shardplan.program.chunking import chunked
 from shardplan.program.decisions import Decisions
+from shardplan.program.groups import groups_used
 from shardplan.program.lower import lower
 from shardplan.spmd.factored import factorings
 from shardplan.spmd.layout import Mesh
@@ -26,6 +29,10 @@ class Priced:
     decisions: Decisions
     simulation: Simulation
     fits: bool
+    communicators: int
+    """The bytes that they take."""
+    limit: int
+    """The tensor bytes that it may hold beside its communicators."""
 
     @property
     def seconds(self) -> float:
@@ -36,9 +43,13 @@ class Priced:
         return self.simulation.peak.peak
 
     @property
+    def excess(self) -> int:
+        return self.peak - self.limit
+
+    @property
     def merit(self) -> tuple[bool, float]:
         """Least is best: the fastest that fits, or else the smallest."""
-        return not self.fits, self.seconds if self.fits else self.peak
+        return not self.fits, self.seconds if self.fits else self.excess
 
 
 class Setting:
@@ -50,14 +61,14 @@ class Setting:
         self.config, self.trace, self.graph = config, trace, trace.graph
         self.factorings = factorings(trace.graph, tuple(trace.inputs.batched))
         self.host_limit = config.cluster.host_memory // config.cluster.devices_per_node
-        self._profiler = Profiler(trace.objects, not config.cluster.is_cpu, trace.profiles)
+        self._profiler = Profiler(trace.objects, backend_for(config.cluster), trace.profiles)
         self._pricers: dict[tuple[Mesh, int], Pricer] = {}
 
     def with_cluster(self, cluster: Cluster) -> "Setting":
         other = Setting(
             self.config.model_copy(update={"cluster": cluster}), self.trace, self.aliases
         )
-        if cluster.is_cpu == self.config.cluster.is_cpu:
+        if backend_for(cluster) == backend_for(self.config.cluster):
             other._profiler = self._profiler
         return other
 
@@ -87,11 +98,12 @@ class Setting:
         return self._pricers[mesh, micro_batches]
 
     def price(self, decisions: Decisions) -> Priced:
-        simulation = simulate(
-            lower(decisions), self.pricer(decisions.mesh, decisions.micro_batches)
-        )
-        fits = simulation.peak.peak <= self.config.cluster.memory_limit
-        return Priced(decisions, simulation, fits and simulation.host_bytes <= self.host_limit)
+        program, cluster = lower(decisions), self.config.cluster
+        simulation = simulate(program, self.pricer(decisions.mesh, decisions.micro_batches))
+        communicators = communicator_bytes(cluster, decisions.mesh, groups_used(program))
+        limit = tensor_limit(cluster, communicators)
+        fits = simulation.peak.peak <= limit and simulation.host_bytes <= self.host_limit
+        return Priced(decisions, simulation, fits, communicators, limit)
 
     def micro_batch_counts(self, mesh: Mesh) -> list[int]:
         """Ascending. A model whose samples interact is split only if the user asks."""

@@ -1,6 +1,7 @@
 """What to say when no plan fits."""
 
 from shardplan.config.units import format_bytes
+from shardplan.cost.communicators import limit_that_holds
 from shardplan.solve.choice import Choice
 from shardplan.solve.cuts import UncuttableError
 from shardplan.solve.setting import Setting, divisors
@@ -9,12 +10,12 @@ from shardplan.solve.staged_recipes import stage_counts, stagings, tuned_staging
 
 def shortfall(setting: Setting, choice: Choice) -> str:
     config, smallest = setting.config, choice.best
-    limit = config.cluster.memory_limit
     if smallest is None:
         return (
             "The search ran out of effort before it found any plan, so it is not known whether "
             "one fits. Raise search.effort."
         )
+    limit = smallest.limit
     memory = smallest.simulation.peak.memory
     holders = ", ".join(
         f"{kind} {format_bytes(size)}"
@@ -22,7 +23,11 @@ def shortfall(setting: Setting, choice: Choice) -> str:
         if size
     )
     state = sum(memory[kind] for kind in ("parameters", "gradients", "optimizer"))
-    fixes = [f"a memory_limit of {smallest.peak:,} bytes ({format_bytes(smallest.peak)})"]
+    enough = limit_that_holds(config.cluster, smallest.peak, smallest.communicators)
+    fixes = [f"a memory_limit of {enough:,} bytes ({format_bytes(enough)})"]
+    lowered = ""
+    if limit < config.cluster.memory_limit:
+        lowered = f" that {format_bytes(smallest.communicators)} of NCCL communicators leave"
     if (room := limit - (smallest.peak - state)) > 0:
         nodes = -(-config.cluster.nodes * state // room)
         fixes.append(f"about {nodes} nodes, with the batch grown to match")
@@ -53,7 +58,8 @@ def shortfall(setting: Setting, choice: Choice) -> str:
         verdict = "The search ran out of effort, so it is not known whether a plan fits."
     return (
         f"{verdict} The smallest found needs {format_bytes(smallest.peak)} per device, "
-        f"{format_bytes(smallest.peak - limit)} over the limit of {format_bytes(limit)}.\n"
+        f"{format_bytes(smallest.peak - limit)} over the limit of {format_bytes(limit)}"
+        f"{lowered}.\n"
         f"At its peak it holds: {holders}.\nIt would fit with {', or with '.join(fixes)}."
         + (f"\nThese may help too: {'; '.join(untried)}." if untried else "")
     )

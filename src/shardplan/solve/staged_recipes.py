@@ -123,10 +123,7 @@ def uncut(setting: Setting, staging: Staging) -> Decisions:
 
 def _checkpointed(setting: Setting, staging: Staging, to_beat: float) -> Tuned:
     plain, ranks = uncut(setting, staging), staging.ranks
-    pricer, limit = (
-        setting.pricer(plain.mesh, plain.micro_batches),
-        setting.config.cluster.memory_limit,
-    )
+    pricer = setting.pricer(plain.mesh, plain.micro_batches)
 
     def under(policy: str) -> Tuned:
         fates = {p: f for block in policy_fates(plain, pricer, policy) for p, f in block.items()}
@@ -156,8 +153,9 @@ def _checkpointed(setting: Setting, staging: Staging, to_beat: float) -> Tuned:
     too_few, enough = [-1] * ranks, list(map(len, own))
     while any(high - low > 1 for low, high in zip(too_few, enough, strict=True)):
         middle = [(low + high + 1) // 2 for low, high in zip(too_few, enough, strict=True)]
-        for rank, replay in enumerate(with_first(middle).simulation.replays):
-            (enough if replay.peak.peak <= limit else too_few)[rank] = middle[rank]
+        trial = with_first(middle)
+        for rank, replay in enumerate(trial.simulation.replays):
+            (enough if replay.peak.peak <= trial.limit else too_few)[rank] = middle[rank]
     fewest = Tuned(
         with_first(enough), staging.roles, f"full on {sum(enough)} of {len(blocks)} blocks"
     )
@@ -189,14 +187,14 @@ class _Screen:
         roles, count, ranks, legs = staging
         if (totals := self._totals_of(staging)) is None:
             return True, math.inf
-        pricer, cluster = self._setting.pricer(roles.mesh, count), self._setting.config.cluster
+        pricer = self._setting.pricer(roles.mesh, count)
         shards, is_held = group_size(roles.mesh, roles.shard_axes), roles.zero_stage < 3
         state = (totals.state / shards + (totals.weights + totals.gradients) * is_held) / ranks
         state += 2 * totals.boundary * count * legs / ranks * (legs > ranks)
         in_flight = min(warm_up(0, ranks, legs) + 1, count * legs / ranks) / legs
-        if (least := state + totals.block_inputs * in_flight) > cluster.memory_limit:
+        if (least := state + totals.block_inputs * in_flight) > pricer.memory_limit:
             return True, least
-        excess = max(state + totals.saved * in_flight - cluster.memory_limit, 0)
+        excess = max(state + totals.saved * in_flight - pricer.memory_limit, 0)
         redone = excess / max((totals.saved - totals.block_inputs) * in_flight, 1)
         uneven = math.ceil(totals.parts / legs) * legs / totals.parts if legs > ranks else 1
         uneven = max(math.sqrt(uneven), math.ceil(totals.parts / ranks) * ranks / totals.parts)

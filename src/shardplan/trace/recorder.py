@@ -11,6 +11,7 @@ from shardplan.graph.ir import Operand, map_arguments
 from shardplan.torch_private import TorchDispatchMode
 from shardplan.trace import mutation, reading
 from shardplan.trace.calls import SAME_IF_SAME_SHAPE, Call, Record, bind, map_result
+from shardplan.trace.cuda_autocast import with_cuda_casts
 from shardplan.trace.decompositions import DECOMPOSITIONS
 from shardplan.trace.inference import Inference
 from shardplan.trace.traced import Meta, Slot, Traced, Untraceable, View
@@ -66,7 +67,7 @@ class Recorder(TorchDispatchMode):
             for key, value in bind(op, args, kwargs or {}).items()
         }
         with self, self.symbols.ignoring(None):
-            return self._dispatch(op, bound)
+            return self._dispatch(op, with_cuda_casts(op, bound) if self.on_cuda else bound)
 
     def _dispatch(self, op: Any, args: dict[str, Any]) -> Any:
         name = str(op)

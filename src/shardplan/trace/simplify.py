@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from shardplan.backend import CUDA, Attention
 from shardplan.graph.edit import Editor
 from shardplan.graph.ir import Graph, Node, Operand, TensorType
 from shardplan.graph.sizes import Sizes, product
@@ -36,8 +37,7 @@ def _restore_attention(graph: Graph, sizes: Sizes, on_cuda: bool) -> Graph:
                 guards.update(pattern.guards)
                 inputs.pop()
         key, value = (_before_repeating_heads(graph, tensor) for tensor in inputs[1:3])
-        # On CUDA, only the flash kernel takes grouped heads, and it takes no mask or fp32.
-        has_kernel = len(inputs) == 3 and not (on_cuda and node.op.inputs[0].dtype == "float32")
+        has_kernel = len(inputs) == 3 and (not on_cuda or _gpus_fuse_grouped_heads(node, args))
         if has_kernel and key is not None and value is not None:
             heads = [graph.types[tensor].shape[:2] for tensor in (key, value)]
             if heads[0] == heads[1]:
@@ -48,6 +48,17 @@ def _restore_attention(graph: Graph, sizes: Sizes, on_cuda: bool) -> Graph:
         return [editor.add(_ATTENTION, args, inputs, node.op.outputs[0], random=node.op.random)]
 
     return replace(editor.rewrite(visit), guards=tuple(sorted(guards, key=repr)))
+
+
+def _gpus_fuse_grouped_heads(node: Node, args: dict[str, Any]) -> bool:
+    query, key, value = node.op.inputs[:3]
+    key_size, value_size = key.shape[-1], value.shape[-1]
+    if not isinstance(key_size, int) or not isinstance(value_size, int):
+        return False
+    call = Attention(query.dtype, key_size, value_size, "grouped", dropout=args["dropout_p"])
+    if args["is_causal"]:
+        call = replace(call, causal="square" if query.shape[-2] == key.shape[-2] else "upper-left")
+    return CUDA.kernel_for(call).is_fused
 
 
 def _before_repeating_heads(graph: Graph, value: int) -> int | None:

@@ -4,15 +4,20 @@ from typing import Any
 
 import torch
 
+from shardplan.backend import CUDA, Attention
+from shardplan.torch_private import example
 from shardplan.trace.decompositions.table import Arguments, Recorder, decomposes
+from shardplan.trace.inputs import dtype_name
 
 
 @decomposes("_grouped_mm", "transformers::grouped_mm_fallback")
 def _grouped_matmul(recorder: Recorder, op: Any, args: Arguments) -> Any:
-    """Torch's op can be traced in bfloat16 only. In other dtypes, transformers calls its own."""
+    """Torch's op can be traced in bfloat16 only. In other dtypes, transformers calls its own. On a
+    GPU its backward may leave garbage in the gradient of an empty group, which our kernel mends."""
     source, weight, ends, *options = args.values()
     is_plain = (source.dim(), weight.dim()) == (2, 3) and all(x is None for x in options)
-    if not is_plain or (op.namespace == "aten" and source.dtype == torch.bfloat16):
+    runs_as_it_is = op.namespace == "aten" and source.dtype == torch.bfloat16
+    if not is_plain or (runs_as_it_is and not recorder.on_cuda):
         return NotImplemented
     return recorder.kernel(
         "part_of_grouped_mm", source=source, weight=weight, ends=ends, first_row=0, first_group=0
@@ -21,9 +26,19 @@ def _grouped_matmul(recorder: Recorder, op: Any, args: Arguments) -> Any:
 
 @decomposes("scaled_dot_product_attention")
 def _grouped_attention(recorder: Recorder, op: Any, args: Arguments) -> Any:
-    """With fp32 or a mask, CUDA runs grouped heads in quadratic memory, and repeated ones not."""
-    query, has_mask = args["query"], args["attn_mask"] is not None
-    if not (recorder.on_cuda and args["enable_gqa"] and (query.dtype == torch.float32 or has_mask)):
+    """Few of CUDA's fused kernels take grouped heads. The others need them repeated."""
+    query = args["query"]
+    if not (recorder.on_cuda and args["enable_gqa"]):
+        return NotImplemented
+    call = Attention(
+        dtype_name(query.dtype),
+        example(args["key"].shape[-1]),
+        example(args["value"].shape[-1]),
+        heads="grouped",
+        mask=None if args["attn_mask"] is None else "fixed",
+        dropout=args["dropout_p"],
+    )
+    if CUDA.kernel_for(call).is_fused:
         return NotImplemented
 
     def repeated(heads: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,111 @@
+"""Which kernel torch gives an attention or a grouped matmul on each chip.
+
+The rules are those of torch's `sdp_utils.cpp` and `GroupedBlas.cpp`. Where releases from 2.11 on
+differ, the stricter one holds, so that a kernel that is priced as fused is fused.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+GPU_ARCHITECTURES = ("sm80", "sm89", "sm90", "sm100", "gfx942")
+_HOPPER_AND_BLACKWELL = ("sm90", "sm100")
+_HALF_PRECISION = ("bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    is_fused: bool
+    """Unfused attention saves a length-squared matrix for each head. An unfused grouped matmul
+    waits for the groups' sizes to reach the host, and then launches a matmul for each."""
+    speed: float = 1
+    """Its share of the rate that the cluster declares for this kind of kernel."""
+
+
+CUDNN = Kernel("cudnn", is_fused=True)
+FLASH = Kernel("flash", is_fused=True)
+EFFICIENT = Kernel("memory-efficient", is_fused=True)
+# The FlashAttention-2 paper (Dao, 2023) measures this kernel at about half of its own speed.
+EFFICIENT_HALF_PRECISION = Kernel("memory-efficient", is_fused=True, speed=0.5)
+MATH = Kernel("math", is_fused=False)
+GROUPED = Kernel("grouped", is_fused=True)
+LOOP = Kernel("loop", is_fused=False)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What torch looks at in a call of `scaled_dot_product_attention`."""
+
+    dtype: str
+    key_size: int
+    value_size: int
+    """The sizes of one head."""
+    heads: Literal["equal", "grouped", "irregular"] = "equal"
+    """Irregular inputs are not four-dimensional, or broadcast their batch or their heads."""
+    mask: Literal["fixed", "trained"] | None = None
+    causal: Literal["square", "upper-left", "lower-right"] | None = None
+    """Where the diagonal lies, if there are more keys than queries or fewer."""
+    dropout: float = 0
+
+
+@dataclass(frozen=True)
+class GroupedMatmul:
+    dtype: str
+
+
+def attention_kernel(call: Attention, architecture: str) -> Kernel:
+    if call.heads == "irregular":
+        return MATH
+    if architecture == "cpu":
+        return FLASH if _cpu_flash_takes(call) else MATH
+    if architecture in _HOPPER_AND_BLACKWELL and _cudnn_takes(call):
+        return CUDNN
+    if _flash_takes(call, architecture):
+        return FLASH
+    if _efficient_takes(call, architecture):
+        return EFFICIENT_HALF_PRECISION if call.dtype in _HALF_PRECISION else EFFICIENT
+    return MATH
+
+
+def grouped_matmul_kernel(call: GroupedMatmul, architecture: str) -> Kernel:
+    if architecture in _HOPPER_AND_BLACKWELL and call.dtype == "bfloat16":
+        return GROUPED
+    return LOOP
+
+
+def _cpu_flash_takes(call: Attention) -> bool:
+    return call.key_size == call.value_size and call.mask != "trained" and not call.dropout
+
+
+def _cudnn_takes(call: Attention) -> bool:
+    sizes = call.key_size, call.value_size
+    has_usual_heads = max(sizes) <= 128 and all(size % 8 == 0 for size in sizes)
+    return (
+        call.dtype in _HALF_PRECISION
+        and (has_usual_heads or sizes == (192, 128))
+        and call.mask != "trained"
+        and call.causal in (None, "square")
+        and (call.dropout * 16) % 1 == 0
+    )
+
+
+def _flash_takes(call: Attention, architecture: str) -> bool:
+    size = call.key_size
+    # Ada has too little shared memory for the backward pass at some sizes.
+    if architecture == "sm89" and size > 192 and (size <= 224 or call.dropout):
+        return False
+    return (
+        call.dtype in _HALF_PRECISION
+        and size == call.value_size <= 256
+        and call.mask is None
+        and call.causal != "upper-left"
+    )
+
+
+def _efficient_takes(call: Attention, architecture: str) -> bool:
+    if call.heads == "grouped" or call.dtype not in (*_HALF_PRECISION, "float32"):
+        return False
+    if architecture == "gfx942":  # On ROCm it is the flash kernel's code, with a mask.
+        return call.key_size == call.value_size <= 256
+    alignment = 8 if call.dtype in _HALF_PRECISION else 4
+    return call.key_size % alignment == 0 and call.value_size % alignment == 0

@@ -1,0 +1,164 @@
+"""`apply --one-rank`: really runs the fullest rank's steps on one device, at any cluster size."""
+
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan.config.cluster import COLLECTIVES
+from shardplan.config.units import format_bytes
+from shardplan.graph.sizes import BATCH
+from shardplan.jobs.lone_rank import LoneRank, fill_with_noise, fullest_rank, give_shards
+from shardplan.jobs.machine import check_one_rank, this_machine
+from shardplan.jobs.meter import peak_bytes, training_state
+from shardplan.jobs.outcome import JobFailedError
+from shardplan.jobs.steps import planned_optimizer
+from shardplan.models import ModelSource
+from shardplan.models.hf_config import silenced
+from shardplan.plan import Plan
+from shardplan.runtime.apply import config_directory, trace_as_planned
+from shardplan.runtime.batches import Batch
+from shardplan.runtime.engine import Engine
+from shardplan.runtime.host import HostMemory
+from shardplan.runtime.parking import offload_state_of
+from shardplan.solve.repricing import up_to_date
+from shardplan.solve.setting import Setting
+from shardplan.torch_private import fake_process_group
+from shardplan.trace.result import Trace
+from shardplan.trace.trees import tree_leaves
+
+_WEIGHT_SCALE = 0.02
+
+
+@dataclass(frozen=True)
+class _Timing:
+    step_s: float
+    host_s: float
+    """Until the host has launched the last kernel."""
+    device_s: float
+    """From the device's first kernel to its last."""
+
+
+def one_rank(plan: Plan, path: Path, steps: int, progress: Callable[[str], None]) -> dict[str, Any]:
+    """Two steps warm up and measure memory, and then `steps` more are timed."""
+    cluster = plan.config.cluster
+    notes = check_one_rank(plan, path, this_machine())
+    device = torch.device("cpu") if cluster.is_cpu else torch.device("cuda", 0)
+    progress("Tracing")
+    source = ModelSource(plan.config, config_directory(plan, path))
+    model = source.build_meta()
+    with silenced():
+        traced = trace_as_planned(model, plan, source.loss)
+    plan = up_to_date(plan, traced)
+    rank = fullest_rank(plan)
+    progress("Running steps")
+    with fake_process_group(cluster.devices, rank):
+        engine = Engine(model, plan, traced, source.loss, LoneRank(plan, device))
+        try:
+            measured = _measure(engine, _own_batch(engine, source), steps)
+        except torch.OutOfMemoryError as error:
+            estimate = format_bytes(plan.estimate.peak_memory_bytes)
+            message = f"Rank {rank} ran out of memory, at an estimated peak of {estimate}. {error}"
+            raise JobFailedError(message, 1) from None
+    return {
+        "rank": rank,
+        "ranks": cluster.devices,
+        "device": "cpu" if cluster.is_cpu else torch.cuda.get_device_name(device),
+        "memory_limit_bytes": cluster.memory_limit,
+        "measured": measured,
+        "estimated": {
+            "peak_memory_bytes": plan.estimate.peak_memory_bytes,
+            "step_time_s": _seconds_without_network(plan, traced, engine.ranks.stage),
+        },
+        "notes": notes,
+    }
+
+
+def _measure(engine: Engine, batch: Batch, steps: int) -> dict[str, Any]:
+    device = engine.ranks.device
+    optimizer = _ready_to_train(engine)
+
+    def step() -> None:
+        engine.run_step(batch, stand_in=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()  # It makes the optimizer's state, and compiles.
+    peak = peak_bytes(step, [*training_state(engine.model, optimizer), *batch.tensors.values()])
+    gc.collect()
+    timings = [_timed(step, device) for _ in range(steps)]
+    on_gpu = device.type == "cuda"
+    return {
+        "peak_memory_bytes": peak,
+        "reserved_memory_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
+        "allocator_retries": torch.cuda.memory_stats()["num_alloc_retries"] if on_gpu else None,
+        "step_time_s": statistics.median(each.step_s for each in timings),
+        "device_time_s": statistics.median(each.device_s for each in timings),
+        "host_time_s": statistics.median(each.host_s for each in timings),
+    }
+
+
+def _ready_to_train(engine: Engine) -> torch.optim.Optimizer:
+    def empty(shape: list[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=engine.ranks.device)
+
+    def weight(shape: list[int], dtype: torch.dtype) -> Tensor:
+        if dtype.is_floating_point:
+            return empty(shape, dtype).normal_(0, _WEIGHT_SCALE)
+        return fill_with_noise(empty(shape, dtype))
+
+    torch.manual_seed(0)
+    give_shards(engine, weight, lambda shape, dtype: fill_with_noise(empty(shape, dtype)))
+    host = HostMemory(engine.link())
+    for name, parameter in engine.model.named_parameters():
+        if name in engine.planned.decisions.offloaded_state:
+            offload_state_of(parameter, host)
+    # The gradients are not the model's, so the weights are kept where they are.
+    return planned_optimizer(engine.plan, engine.model.parameters(), lr=0.0)
+
+
+def _own_batch(engine: Engine, source: ModelSource) -> Batch:
+    """What the ranks would agree on for a full batch of the planned length."""
+    inputs = engine.planned.trace.inputs
+    given = source.make_batch(engine.step_rows, engine.plan.config.batch.seq_len)
+    lengths = {name: size for name, size in inputs.sizes.items() if name != BATCH}
+    shares = [engine.step_rows] * engine.replicas
+    return Batch(inputs.arguments, tree_leaves(given, Tensor), lengths, lengths, shares, seed=0)
+
+
+def _timed(step: Callable[[], None], device: torch.device) -> _Timing:
+    if device.type != "cuda":
+        start = time.perf_counter()
+        step()
+        seconds = time.perf_counter() - start
+        return _Timing(seconds, seconds, seconds)
+    first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    first.record()
+    step()
+    last.record()
+    host_s = time.perf_counter() - start
+    torch.cuda.synchronize()
+    return _Timing(time.perf_counter() - start, host_s, first.elapsed_time(last) / 1000)
+
+
+def _seconds_without_network(plan: Plan, traced: Trace, stage: int) -> float:
+    """The stage's own step, simulated with collectives that take no time."""
+    cluster, no_latency = plan.config.cluster, dict.fromkeys(COLLECTIVES, 0)
+    free = {
+        "intra_node_bandwidth": math.inf,
+        "inter_node_bandwidth": math.inf,
+        "intra_node_step_latency": 0,
+        "intra_node_latency": cluster.intra_node_latency.model_copy(update=no_latency),
+        "inter_node_latency": cluster.inter_node_latency.model_copy(update=no_latency),
+    }
+    config = plan.config.model_copy(update={"cluster": cluster.model_copy(update=free)})
+    return Setting(config, traced).repriced(plan).simulation.replays[stage].busy_s

@@ -1,0 +1,35 @@
+"""Which process groups a program needs."""
+
+from shardplan.program.decisions import route
+from shardplan.program.lower import Compute, Instruction, Program
+from shardplan.spmd.layout import Axes, Mesh, real_axes
+
+
+def groups_used(program: Program) -> list[Axes]:
+    """The axes of every collective on any pipeline stage, in an order that all ranks share."""
+    decisions, factored = program.decisions, program.decisions.factored
+    found: set[Axes] = set()
+    for body in {stage.body for stage in program.stages}:
+        for instruction in body.instructions:
+            found.update(_of_instruction(instruction, decisions.mesh))
+    values = factored.graph.parameters
+    ways = {(factored.atoms[values[name]], kept) for name, kept in decisions.parameters.items()}
+    for atoms, (layout, stored, _) in ways:
+        way = route(atoms, layout, stored, decisions.mesh)
+        found.update((way.axes, way.replica_axes))
+        for dim in way.recut:
+            found.add(tuple(axis for axis in stored[dim] if axis not in way.axes))
+    if factored.batching.counts:
+        found.add(tuple(axis for axis in decisions.data_axes if decisions.mesh[axis] > 1))
+    return sorted(found - {()})
+
+
+def _of_instruction(instruction: Instruction, mesh: Mesh) -> list[Axes]:
+    if not isinstance(instruction, Compute):
+        return [step.axes for step in instruction.steps if step.kind not in ("slice", "mask")]
+    strategy = instruction.strategy
+    found = [strategy.exchange_axes]
+    if strategy.signature.op.has_custom_backward:
+        # Its replicas sum the gradient first, as the backward may not be linear in it.
+        found.append(tuple(axis for axis in real_axes(mesh) if axis not in strategy.axes))
+    return found
