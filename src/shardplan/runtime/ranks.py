@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.backend import CUDA, GLOO, Backend
+from shardplan.config.cluster import Cluster
 from shardplan.errors import InputError
 from shardplan.kernels.exchange import Counts, Peers
 from shardplan.runtime.groups import Groups, chosen_timeout
@@ -180,6 +181,20 @@ def join(mesh: Mesh, on_cpu: bool, stages: int = 1) -> Ranks:
     if (mesh, stages) not in meshes:
         meshes[mesh, stages] = Ranks(mesh, device, stages)
     return meshes[mesh, stages]
+
+
+def cpu_notice(cluster: Cluster, ranks: Ranks) -> str | None:
+    """What rank 0 must say if a plan for GPUs is about to train on CPUs."""
+    if cluster.is_cpu or ranks.backend.is_cuda or dist.get_rank():
+        return None
+    cause, advice = "this machine has no GPU", "Time and memory will differ from the estimate."
+    if torch.cuda.is_available():
+        cause = f"the script started its process group on {dist.get_backend()}"
+        advice = 'To use the GPUs, pass "nccl" to init_process_group, or remove that call.'
+    return (
+        f"The plan is for {cluster.devices} x {cluster.device}, and {cause}: running on CPU ranks "
+        f"over gloo. {advice}"
+    )
 
 
 def start_process_group(device: torch.device) -> None:
