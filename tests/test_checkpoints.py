@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from harness import long, sharded
+from harness import built, long, sharded
 from pool import Pool, on_ranks
 from safetensors.torch import load_file
 from training import (
@@ -129,7 +129,6 @@ def _survives_interruptions(plan, path):
     model.forward_backward(**own_rows(model, batch_for(source)))
     sgd(model).step()
     full = OSError("No space left on device")
-    # Neither failure is cleaned up after, so the folder is as a kill would leave it.
     for target in ("torch.distributed.checkpoint.FileSystemWriter.write_data", "os.replace"):
         is_hit = dist.get_rank() == (0 if target == "os.replace" else 1)
         patch = mock.patch(target, side_effect=full) if is_hit else mock.MagicMock()
@@ -196,14 +195,14 @@ def test_the_export_opens_with_from_pretrained(tmp_path):
     loaded, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(report.values())
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
-    assert_equal(tensors_of(loaded), tensors_of(source_of(plan).build_random(0)))
+    assert_equal(tensors_of(loaded), tensors_of(built(source_of(plan))))
 
 
 def test_the_export_of_a_plain_module_is_its_state_dict(tmp_path):
     plan = own_plan("Plain")
     on_ranks(2, _saves, plan, tmp_path)
     shardplan.export(tmp_path, tmp_path)
-    expected = source_of(plan).build_random(0).state_dict()
+    expected = built(source_of(plan)).state_dict()
     assert_equal(load_file(tmp_path / "model.safetensors"), dict(expected))
     (tmp_path / "any").touch()
     assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "any").stat().st_mode
@@ -217,8 +216,8 @@ def test_lora_is_exported_both_merged_and_as_an_adapter(tmp_path):
     on_ranks(2, _saves, plan, tmp_path / "saved")
     shardplan.export(tmp_path / "saved", out)
     source = source_of(plan)
-    expected = _logits(source.build_random(0), source)
+    expected = _logits(built(source), source)
     assert_close(_logits(AutoModelForCausalLM.from_pretrained(out), source), expected)
-    base = source_of(zoo_plan("llama", args=ONE_LAYER)).build_random(0)
+    base = built(source).unload()
     assert not torch.allclose(_logits(base, source), expected, atol=1e-3)
     assert_close(_logits(PeftModel.from_pretrained(base, out / "adapter"), source), expected)

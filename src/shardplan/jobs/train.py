@@ -20,7 +20,7 @@ from shardplan.models.hf_config import silenced
 from shardplan.plan import read_plan
 from shardplan.runtime.apply import config_directory, ranks_for, shard, trace_as_planned
 from shardplan.runtime.ranks import Ranks
-from shardplan.runtime.tensor_files import find_tensors
+from shardplan.solve.repricing import up_to_date
 
 
 def run(
@@ -34,10 +34,10 @@ def run(
         weights = source.pretrained_weights()
         # The plan has no say in this, so that a seed gives the same weights under every plan.
         in_shards = weight_bytes(plan) > LARGEST_WHOLE_MODEL
+        if weights and source.quantization:
+            in_shards = True  # from_pretrained would keep the weights quantised on a GPU.
         if in_shards:
             model = source.build_meta()
-            if weights:
-                find_tensors(weights)
         else:
             model = source.build_pretrained(seed) if weights else source.build_random(seed)
         batches = (
@@ -45,6 +45,7 @@ def run(
         )
     with silenced():
         traced = trace_as_planned(model, plan, source.loss)
+    plan = up_to_date(plan, traced)
     torch.manual_seed(seed)
     sharded = shard(model, plan, traced, source.loss, weights=weights if in_shards else None)
     trainer = Trainer(sharded, plan, learning_rate)

@@ -63,6 +63,13 @@ class HuggingFaceModel:
         before, after = ({k: v.shape for k, v in model.state_dict().items()} for model in models)
         return weights if before == after else None
 
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        for config in (self.config, self.config.get_text_config()):
+            if found := getattr(config, "quantization_config", None):
+                return found
+        return None
+
     def tokenizer(self) -> Any:
         repository = self._repository_with(_TOKENIZER_FILES)
         if repository is None or not hasattr(self.config.get_text_config(), "vocab_size"):

@@ -63,6 +63,11 @@ class ModelSource:
         with seeded(seed):
             return _widened(self._finished(self._hf.build_pretrained(weights)))
 
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        """The `quantization_config` of a Hugging Face model's release, if it has one."""
+        return self._hf.quantization if self._hf else None
+
     def tokenizer(self) -> Any:
         """The tokenizer that is stored with a Hugging Face model, or None."""
         return self._hf.tokenizer() if self._hf else None

@@ -3,33 +3,40 @@
 import io
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import checkpoint as dcp
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shardplan.errors import InputError
+from shardplan.checkpoint.background import BackgroundSave, wait_for_saves
+from shardplan.errors import InputError, is_lost_rank
 from shardplan.runtime import checkpoint_folder as folder
-from shardplan.runtime import random_state
+from shardplan.runtime import optimizer_state, provenance, random_state
 from shardplan.runtime.agreement import first_disagreement, gathered, meet, together
+from shardplan.runtime.checkpoint_writer import CheckpointWriter, gathered_on_first
 from shardplan.runtime.export_layout import describe_export
 from shardplan.runtime.model import ShardedModel
-from shardplan.runtime.optimizers import check_optimizer
-from shardplan.runtime.parking import park
 from shardplan.trace.trees import tree_leaves
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
 def save(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None, extra: Any = None
-) -> None:
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    *,
+    keep: int | None = None,
+    background: bool = False,
+    tokenizer: Any = None,
+) -> BackgroundSave | None:
     """Write a checkpoint to a folder that all ranks share. Every rank calls this.
 
     A checkpoint already at `path` stays whole until the new one is complete.
@@ -37,79 +44,86 @@ def save(
     Args:
         optimizer: one optimizer, or a list of them.
         extra: anything picklable, such as the step and a scheduler's state. Rank 0's is kept.
+        keep: how many saves the folder keeps, this one included. By default it keeps as many as it
+            was last told to, and at first one.
+        background: return as soon as the state is copied to host memory, and write it in a thread.
+        tokenizer: the one to export, if it is not the one that the pretrained model came with.
+
+    Returns:
+        For a save in the background, an object with `wait()` and `done()`.
     """
-    sharded = _sharded(model)
-    ranks, is_first = sharded._shardplan.ranks, dist.get_rank() == 0
+    sharded, failure = _sharded(model), f"Cannot save to {path}"
+    ranks = sharded._shardplan.ranks
     meet(ranks, "shardplan.save")
-    _agree_on(sharded, path, optimizer)
-    generators = gathered(ranks, (sharded.data_shard.rank, random_state.capture(ranks.device)))
-    failure, name = f"Cannot save to {path}", ""
-    with together(ranks), folder.explained(failure):
-        if tree_leaves(extra, DTensor):
-            raise InputError("extra holds a sharded tensor. Pass its full_tensor() instead.")
-        tensors, others = _model_state(sharded)
-        described = [
-            _describe(each, index, sharded, tensors) for index, each in _numbered(optimizer)
-        ]
-    leads_stage = not any(ranks.position.coordinates)
-    stages = [each for each in gathered(ranks, leads_stage and described) if each is not False]
-    with together(ranks), folder.explained(failure):
-        if is_first:
-            described = [_merged(parts) for parts in zip(*stages, strict=True)]
-            with sharded._shardplan.absent.on_meta():
-                layout = json.dumps(describe_export(sharded))
-            state = {"model": others, "optimizers": described, "random": generators, "extra": extra}
-            torch.save(state, pickled := io.BytesIO())
-            shards = folder.new_shards(Path(path))
-            _write(shards / folder.STATE_FILE, pickled.getvalue())
-            _write(shards / folder.EXPORT_FILE, layout.encode())
-            name = shards.name
-    shards = Path(path) / gathered(ranks, name)[0]
-    with together(ranks):
-        if not shards.is_dir():
-            raise InputError(f"{failure}: it is not rank 0's folder. Use a shared file system.")
-    with folder.explained(failure):
-        writer = dcp.FileSystemWriter(shards)
-        dcp.save(tensors, storage_writer=writer, process_group=ranks.host_group)
-    with together(ranks), folder.explained(failure):
-        if is_first:
-            folder.commit(shards)
+    with _lost_rank_named(f"{failure}: a rank was lost. What was saved before is still whole."):
+        _agree_on(sharded, path, optimizer, background=bool(background))
+        with together(ranks), folder.explained(failure):
+            wait_for_saves()
+            if keep is not None and (not isinstance(keep, int) or keep < 1):
+                raise InputError(f"keep={keep!r}: give the number of saves to keep, 1 or more.")
+            if tree_leaves(extra, DTensor):
+                raise InputError("extra holds a sharded tensor. Pass its full_tensor() instead.")
+            tensors, others = _model_state(sharded)
+            described = [
+                optimizer_state.describe(each, index, sharded, tensors)
+                for index, each in _numbered(optimizer)
+            ]
+        state = {"model": others, "extra": extra, **_gathered_state(sharded, described)}
+        files = {}
+        with together(ranks), folder.explained(failure):
+            if dist.get_rank() == 0:
+                files = _small_files(sharded, state, tokenizer)
+        writer = CheckpointWriter(ranks, Path(path), tensors, files, keep)
+        if background:
+            return writer.write_in_background()
+        writer.write()
+        return None
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
     """Load a checkpoint that any plan wrote, and return its `extra`. Every rank calls this.
 
     It restores the random generators too. A checkpoint holds pickles: load only those you trust.
+    One that is damaged or does not fit is refused before anything is overwritten.
     """
-    sharded = _sharded(model)
+    sharded, rank = _sharded(model), dist.get_rank()
     ranks = sharded._shardplan.ranks
     meet(ranks, "shardplan.load")
-    _agree_on(sharded, path, optimizer)
-    data_ranks = gathered(ranks, sharded.data_shard.rank)
-    with together(ranks):
-        shards = folder.committed_shards(Path(path))
-        with folder.explained(f"Cannot read the checkpoint {path}"):
+    with _lost_rank_named(f"Cannot load {path}: a rank was lost."):
+        _agree_on(sharded, path, optimizer)
+        data_ranks = gathered(ranks, sharded.data_shard.rank)
+        with together(ranks):
+            wait_for_saves()
+            shards = folder.committed_shards(Path(path))
+            folder.verify(shards, rank, ranks.world_size)
+        with together(ranks), folder.explained(f"Cannot read the checkpoint {path}"):
             state = torch.load(shards / folder.STATE_FILE, "cpu", weights_only=False)
-        tensors, _ = _model_state(sharded)
-        with sharded._shardplan.absent.on_meta():
-            _check_fit(_model_state(sharded)[0], folder.saved_tensors(shards), path)
-        optimizers = _numbered(optimizer)
-        if optimizers and len(optimizers) != len(state["optimizers"]):
-            raise InputError(
-                f"{path} holds the state of {len(state['optimizers'])} optimizers, and load was "
-                f"given {len(optimizers)}. Leave them out to load the weights alone."
-            )
-        pending = [
-            (each, _state_to_fill(each, index, state["optimizers"][index], sharded, tensors))
-            for index, each in optimizers
-        ]
-        folder.read_alone(shards, tensors)
-        for each, filled in pending:
-            each.load_state_dict(filled)
-        if state["model"]:
-            sharded.load_state_dict(state["model"], strict=False)
-        random_state.restore(state["random"], data_ranks, dist.get_rank(), ranks.device)
+            stored = folder.saved_tensors(shards)
+            with sharded._shardplan.absent.on_meta():
+                _check_fit(_model_state(sharded)[0], stored, path)
+            pending = _pending_states(sharded, optimizer, state["optimizers"], path)
+        with together(ranks):
+            tensors, _ = _model_state(sharded)
+            for each in pending:
+                tensors |= each.tensors_to_fill(stored)
+            folder.read_alone(shards, tensors)
+            for each in pending:
+                each.load()
+            if state["model"]:
+                sharded.load_state_dict(state["model"], strict=False)
+            provenance.adopt_checkpoint(sharded, shards)
+            random_state.restore(state["random"], data_ranks, rank, ranks.device)
     return state["extra"]
+
+
+@contextmanager
+def _lost_rank_named(message: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if is_lost_rank(error):
+            raise InputError(message) from error
+        raise
 
 
 def _sharded(model: nn.Module) -> ShardedModel:
@@ -123,9 +137,11 @@ def _numbered(optimizer: Optimizers) -> list[tuple[int, Optimizer]]:
     return list(enumerate(several))
 
 
-def _agree_on(model: ShardedModel, path: str | os.PathLike[str], optimizer: Optimizers) -> None:
+def _agree_on(
+    model: ShardedModel, path: str | os.PathLike[str], optimizer: Optimizers, **options: object
+) -> None:
     facts = {"the path": os.fspath(path), "the number of optimizers": len(_numbered(optimizer))}
-    if difference := first_disagreement(model._shardplan.ranks, facts):
+    if difference := first_disagreement(model._shardplan.ranks, facts | options):
         raise InputError(f"All ranks share one checkpoint, but {difference}.")
 
 
@@ -142,6 +158,33 @@ def _model_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return dict(firsts.values()), others
 
 
+def _gathered_state(
+    model: ShardedModel, described: list[optimizer_state.Description]
+) -> dict[str, Any]:
+    """On rank 0, every rank's generators, and the optimizers of all pipeline stages."""
+    ranks = model._shardplan.ranks
+    generators = gathered_on_first(
+        ranks, (model.data_shard.rank, random_state.capture(ranks.device))
+    )
+    leads_stage = not any(ranks.position.coordinates)
+    offered = gathered_on_first(ranks, described if leads_stage else None)
+    with together(ranks):
+        stages = [each for each in offered if each is not None]
+        optimizers = [optimizer_state.merged(parts) for parts in zip(*stages, strict=True)]
+    return {"random": generators, "optimizers": optimizers}
+
+
+def _small_files(model: ShardedModel, state: dict[str, Any], tokenizer: Any) -> dict[str, bytes]:
+    torch.save(state, pickled := io.BytesIO())
+    with model._shardplan.absent.on_meta():
+        layout = json.dumps(describe_export(model))
+    return {
+        folder.STATE_FILE: pickled.getvalue(),
+        folder.EXPORT_FILE: layout.encode(),
+        **provenance.tokenizer_of(model, tokenizer).checkpoint_files(),
+    }
+
+
 def _check_fit(tensors: dict[str, Tensor], saved: dict[str, Any], path: object) -> None:
     shapes = {key: list(each.size) for key, each in saved.items() if key.startswith("model.")}
     for key in {**tensors, **shapes}:
@@ -153,103 +196,13 @@ def _check_fit(tensors: dict[str, Tensor], saved: dict[str, Any], path: object) 
             )
 
 
-def _named_groups(optimizer: Optimizer, model: nn.Module) -> list[dict[str, Tensor]]:
-    check_optimizer(optimizer)
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    groups = [group["params"] for group in optimizer.param_groups]
-    if any(id(parameter) not in names for group in groups for parameter in group):
+def _pending_states(
+    model: ShardedModel, optimizer: Optimizers, saved: list[Any], path: object
+) -> list[optimizer_state.PendingState]:
+    optimizers = _numbered(optimizer)
+    if optimizers and len(optimizers) != len(saved):
         raise InputError(
-            "The optimizer holds a parameter that is not this model's. Give that one an optimizer "
-            "of its own, and pass its state in extra."
+            f"{path} holds the state of {len(saved)} optimizers, and load was given "
+            f"{len(optimizers)}. Leave them out to load the weights alone."
         )
-    return [{names[id(parameter)]: parameter for parameter in group} for group in groups]
-
-
-def _describe(
-    optimizer: Optimizer, index: int, model: nn.Module, tensors: dict[str, Tensor]
-) -> dict[str, Any]:
-    """Add the optimizer's sharded state to `tensors`, and return the rest."""
-    groups, whole, sharded = _named_groups(optimizer, model), {}, dict[str, dict[str, Any]]()
-    for name, parameter in (item for group in groups for item in group.items()):
-        state = optimizer.state.get(parameter, {})
-        whole[name] = {key: v for key, v in state.items() if not tree_leaves(v, DTensor)}
-        sharded[name] = {}
-        for key in state.keys() - whole[name].keys():
-            if not isinstance(state[key], DTensor) or state[key].shape != parameter.shape:
-                raise InputError(f"The optimizer's {key} is not one tensor shaped like {name}.")
-            layout: Any = parameter
-            value = state[key].detach()
-            if value.placements != layout.placements:
-                value = value.redistribute(placements=layout.placements)
-            tensors[f"optimizer{index}.{name}.{key}"] = value
-            sharded[name][key] = value.dtype
-    settings = [
-        {**group, "params": list(names)}
-        for group, names in zip(optimizer.param_groups, groups, strict=True)
-    ]
-    return {
-        "kind": type(optimizer).__name__,
-        "groups": settings,
-        "whole": whole,
-        "sharded": sharded,
-    }
-
-
-def _merged(stages: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """One optimizer's description, from each pipeline stage's."""
-    if len({(each["kind"], len(each["groups"])) for each in stages}) > 1:
-        raise InputError(
-            "The pipeline stages' optimizers differ in kind or in their number of parameter "
-            "groups. Build the same groups on every rank, even those that stay empty."
-        )
-    groups = [
-        {**alike[0], "params": list({name: 0 for group in alike for name in group["params"]})}
-        for alike in zip(*(each["groups"] for each in stages), strict=True)
-    ]
-    states = {
-        key: {name: state for each in stages for name, state in each[key].items()}
-        for key in ("whole", "sharded")
-    }
-    return {"kind": stages[0]["kind"], "groups": groups, **states}
-
-
-def _state_to_fill(
-    optimizer: Optimizer,
-    index: int,
-    saved: dict[str, Any],
-    model: ShardedModel,
-    tensors: dict[str, Tensor],
-) -> dict[str, Any]:
-    """A state dict for `optimizer`, whose sharded tensors are empty and added to `tensors`."""
-    groups, kind = _named_groups(optimizer, model), type(optimizer).__name__
-    if kind != saved["kind"]:
-        raise InputError(
-            f"The checkpoint holds the state of {saved['kind']}, not of {kind}. Leave the "
-            "optimizer out to load the weights alone."
-        )
-    absent = model._shardplan.absent.names
-    if list(map(set, groups)) != [set(group["params"]) - absent for group in saved["groups"]]:
-        raise InputError(
-            "The optimizer's parameter groups are not the checkpoint's. Group the parameters as "
-            "the saved run did, or leave the optimizer out to load the weights alone."
-        )
-    states = {}
-    for name, parameter in (item for group in groups for item in group.items()):
-        state = dict(saved["whole"][name])
-        for key, dtype in saved["sharded"][name].items():
-            state[key] = park(parameter, torch.empty_like(parameter.detach(), dtype=dtype))
-            tensors[f"optimizer{index}.{name}.{key}"] = state[key]
-        if state:
-            states[name] = state
-    settings = [
-        {**group, "params": list(names)}
-        for group, names in zip(saved["groups"], groups, strict=True)
-    ]
-    return {"state": states, "param_groups": settings}
-
-
-def _write(path: Path, data: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    return [optimizer_state.PendingState(each, i, saved[i], model) for i, each in optimizers]

@@ -1,14 +1,19 @@
 """What an export of a model holds. A checkpoint records it, so that exporting needs no model."""
 
-import copy
 import json
 from collections import Counter
-from typing import Any, TypedDict
+from functools import partial
+from typing import Any, NotRequired, TypedDict
 
 from torch import nn
 
+from shardplan.checkpoint import rearranging
+from shardplan.compat import pretrained_models
+from shardplan.compat.meta_models import resizing_of
 from shardplan.runtime.adapters import adapter_of, base_of, is_peft, plain_name
 from shardplan.runtime.tensor_files import SINGLE_FILE
+
+_PEFT_PREFIX = "base_model.model."
 
 
 class Update(TypedDict):
@@ -23,9 +28,12 @@ class Update(TypedDict):
 class Folder(TypedDict):
     weights_file: str
     tensors: dict[str, str]
-    """For each exported name, the name in the checkpoint."""
+    """For each of the model's names, the name in the checkpoint."""
     updates: dict[str, list[Update]]
     texts: dict[str, str]
+    recipes: NotRequired[dict[str, rearranging.Recipe]]
+    """Each exported tensor in terms of `tensors`. Without it, those are exported as they are."""
+    total_parameters: NotRequired[int]
 
 
 def describe_export(model: nn.Module) -> dict[str, Folder]:
@@ -37,10 +45,10 @@ def describe_export(model: nn.Module) -> dict[str, Folder]:
         for name, tensor in model.state_dict(keep_vars=True).items()
         if id(tensor) in own
     }
-    if not is_peft(model):
+    # transformers can also hold adapters itself, with no wrapper around the model.
+    configs: Any = getattr(model, "peft_config", None)
+    if not configs or not (is_peft(model) or pretrained_models.is_pretrained_model(model)):
         return {".": _model_folder(model, saved, {})}
-    peft: Any = model
-    configs = peft.peft_config
     if len(configs) > 1 or next(iter(configs.values())).peft_type != "LORA":
         # Under the wrapper's own names, for load_state_dict.
         return {".": Folder(weights_file=SINGLE_FILE, tensors=saved, updates={}, texts={})}
@@ -51,7 +59,10 @@ def describe_export(model: nn.Module) -> dict[str, Folder]:
     settings = json.dumps({**config.to_dict(), "inference_mode": True}, indent=2, default=sorted)
     adapter_folder = Folder(
         weights_file="adapter_model.safetensors",
-        tensors={_adapter_key(name, adapter): saved[name] for name in sorted(added | copies)},
+        tensors={
+            _PEFT_PREFIX + _adapter_key(name, adapter).removeprefix(prefix): saved[name]
+            for name in sorted(added | copies | _changed_in_base(model, config, saved, added))
+        },
         updates={},
         texts={"adapter_config.json": settings + "\n"},
     )
@@ -64,7 +75,28 @@ def describe_export(model: nn.Module) -> dict[str, Folder]:
     return {".": _model_folder(base, plain | replaced, updates), "adapter": adapter_folder}
 
 
+def _changed_in_base(
+    model: nn.Module, config: Any, saved: dict[str, str], added: set[str]
+) -> set[str]:
+    """What PEFT saves with an adapter: the biases that it trains, and resized embeddings."""
+    names = {name for name in saved if ".original_module." not in name}
+    changed = set()
+    if config.bias == "all":
+        changed = {name for name in names if name.endswith("bias")}
+    elif config.bias == "lora_only":
+        changed = {name.partition(".lora_")[0] + ".base_layer.bias" for name in added} & names
+    base = base_of(model)[1]
+    if resizing_of(base):
+        layers = base.get_input_embeddings(), base.get_output_embeddings()
+        for path, module in model.named_modules():
+            if module in layers:
+                changed |= {name for name in names if name.startswith(f"{path}.")}
+    return changed
+
+
 def _adapter_key(name: str, adapter: str) -> str:
+    if adapter not in name.split("."):
+        return name
     before, _, after = name.rpartition(f".{adapter}")
     key = before.removesuffix(".modules_to_save") + after
     return key.removesuffix(".weight") if "lora_magnitude_vector" in key else key
@@ -89,21 +121,25 @@ def _updates(
 
 
 def _model_folder(model: Any, tensors: dict[str, str], updates: dict[str, list[Update]]) -> Folder:
-    texts = {}
-    if hasattr(model, "save_pretrained") and hasattr(
-        getattr(model, "config", None), "to_diff_dict"
-    ):
-        config = copy.deepcopy(model.config)
-        config.architectures = [type(model).__name__]
-        config.dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
-        texts["config.json"] = config.to_json_string()
-        if generation := getattr(model, "generation_config", None):
-            texts["generation_config.json"] = generation.to_json_string()
-        # from_pretrained ties these again.
-        tied = getattr(model, "all_tied_weights_keys", None) or {}
-        tensors = {
-            name: saved
-            for name, saved in tensors.items()
-            if name not in tied or tensors.get(tied[name]) != saved
-        }
-    return Folder(weights_file=SINGLE_FILE, tensors=tensors, updates=updates, texts=texts)
+    """`tensors` has the names that `model` would have without adapters."""
+    if not pretrained_models.is_pretrained_model(model):
+        return Folder(weights_file=SINGLE_FILE, tensors=tensors, updates=updates, texts={})
+    # from_pretrained ties these again.
+    tied = getattr(model, "all_tied_weights_keys", None) or {}
+    left_out = {name for name in tied if tensors.get(name) == tensors.get(tied[name])}
+    left_out |= pretrained_models.names_not_saved(model)
+    own = {plain_name(name, ""): t for name, t in model.state_dict(keep_vars=True).items()}
+    parameters = {saved: own[name] for name, saved in tensors.items()}
+    tensors = {name: saved for name, saved in tensors.items() if name not in left_out}
+    folder = Folder(
+        weights_file=SINGLE_FILE,
+        tensors=tensors,
+        updates=updates,
+        texts=pretrained_models.settings_files(model),
+        total_parameters=sum(t.numel() for t in parameters.values() if isinstance(t, nn.Parameter)),
+    )
+    convert = partial(pretrained_models.under_saved_names, model)
+    # Where saving computes new values, the model's own names stay. from_pretrained takes both.
+    if recipes := rearranging.record(convert, {name: own[name] for name in tensors}):
+        folder["recipes"] = recipes
+    return folder

@@ -3,15 +3,21 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from shardplan.checkpoint.lazy import part_shape
+from shardplan.compat.meta_models import forget_loaded_values, loaded_value
 from shardplan.compat.pinned import pinned_to_fp32
 from shardplan.errors import InputError
+from shardplan.runtime import provenance
+from shardplan.runtime.adapters import check_meta_adapters
 from shardplan.runtime.agreement import first_disagreement, gathered, together
+from shardplan.runtime.downloads import local_weights
 from shardplan.runtime.initialize import Initializer, tensors_hidden
 from shardplan.runtime.optimizers import note_replacement
 from shardplan.runtime.pretrained import Pretrained
@@ -65,6 +71,12 @@ class _Entry:
     names: list[str] = field(default_factory=list)
     places: Places = field(default_factory=list)
 
+    @property
+    def loaded(self) -> Tensor | None:
+        """Its value in a saved adapter that was loaded on the meta device."""
+        values = (loaded_value(*place) for place in self.places)
+        return next((value for value in values if value is not None), None)
+
     def own_part(self, whole: Tensor) -> Tensor:
         return whole[self.part].to(self.dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -77,27 +89,33 @@ def materialize(
     weights: str | None = None,
     fresh: Collection[str] = (),
 ) -> Absent:
-    """A tensor comes from `weights`, or else from rank 0, or else, where rank 0 has it on the
-    meta device, from the model's own initialisation. A parameter not in `stored` is removed."""
+    """A tensor comes from a saved adapter, or else from `weights`, or else from rank 0, or else,
+    where rank 0 has it on the meta device, from the model's own initialisation. A parameter not in
+    `stored` is removed."""
     entries = _entries(model, stored, ranks, precision)
     facts = {name: f"{e.original.dtype} {list(e.original.shape)}" for name, e in entries.items()}
     facts |= {"weights=": "given" if weights else "not given", "fresh=": str(sorted(fresh))}
     if difference := first_disagreement(ranks, facts):
         raise InputError(f"The ranks hold different models: {difference}. Build them alike.")
-    metas = {name for name, entry in entries.items() if entry.original.is_meta}
+    loaded = {name for name, entry in entries.items() if entry.loaded is not None}
+    metas = {name for name, entry in entries.items() if entry.original.is_meta} - loaded
     seed = int(torch.randint(2**62, (), device="cpu")) if metas else 0
-    metas, seed = gathered(ranks, (metas, seed))[0]
+    loaded, metas, seed = gathered(ranks, (loaded, metas, seed))[0]
+    location = local_weights(weights, ranks) if weights else None
     with together(ranks):
-        values = _read(model, entries, ranks, weights, fresh) if weights else {}
-        unset = {name: entries[name] for name in entries if name in metas and name not in values}
-        values |= _initialized(model, unset, seed, ranks)
+        if dist.get_rank() == 0:
+            _check_loaded(entries)
+            check_meta_adapters(model)
+        pretrained = Pretrained(model, weights, fresh, location, loaded) if weights else None
+        values = _own_values(model, entries, metas, pretrained, seed, ranks)
+        provenance.adopt_source(model, _folder_of(location))
     absent = Absent()
     while entries:
         # An entry goes as soon as it is done, and its whole tensor with it.
         name = next(iter(entries))
         entry = entries.pop(name)
         if name not in values:
-            values[name] = entry.own_part(_from_first_rank(entry.original, ranks))
+            values[name] = entry.own_part(_from_first_rank(entry, ranks))
         if entry.is_absent:
             absent.remove(entry.names, entry.places)
         elif isinstance(entry.original, nn.Parameter):
@@ -106,6 +124,7 @@ def materialize(
             _assign(entry.places, values[name])
         else:
             entry.original.data = values[name]
+    forget_loaded_values(model)
     return absent
 
 
@@ -132,18 +151,44 @@ def _entries(model: nn.Module, stored: Stored, ranks: Ranks, precision: str) -> 
     return {entry.names[0]: entry for entry in entries.values()}
 
 
-def _read(
-    model: nn.Module, entries: dict[str, _Entry], ranks: Ranks, weights: str, fresh: Collection[str]
-) -> dict[str, Tensor]:
-    pretrained = Pretrained(model, weights, fresh)
-    pretrained.check([entry.names for entry in entries.values()])
-    values = {}
+def _check_loaded(entries: dict[str, _Entry]) -> None:
     for name, entry in entries.items():
-        if pretrained.has(entry.names):
-            shape = [span.stop - span.start for span in entry.part]
+        if entry.loaded is not None and entry.loaded.shape != entry.original.shape:
+            raise InputError(
+                f"{name} has shape {list(entry.loaded.shape)} in the saved adapter and "
+                f"{list(entry.original.shape)} in the model. Resize the model first, and load the "
+                "adapter after."
+            )
+
+
+def _folder_of(location: Path | None) -> Path | None:
+    return location.parent if location and location.is_file() else location
+
+
+def _own_values(
+    model: nn.Module,
+    entries: dict[str, _Entry],
+    metas: set[str],
+    pretrained: Pretrained | None,
+    seed: int,
+    ranks: Ranks,
+) -> dict[str, Tensor]:
+    """The shards that this rank reads or initialises by itself."""
+    if pretrained is None:
+        return _initialized(model, {n: e for n, e in entries.items() if n in metas}, seed, ranks)
+    pretrained.check([entry.names for entry in entries.values()])
+    found = {name: entry for name, entry in entries.items() if pretrained.has(entry.names)}
+    unset = {name: entry for name, entry in entries.items() if name in metas and name not in found}
+    for name, entry in found.items():
+        if pretrained.has_only_part(entry.names, entry.original.shape):
+            unset[name] = entry
+    values = _initialized(model, unset, seed, ranks)
+    for name, entry in found.items():
+        if name not in values:
+            shape = part_shape(entry.part)
             values[name] = torch.empty(shape, dtype=entry.dtype, device=ranks.device)
-            if not entry.is_absent:
-                pretrained.read_into(values[name], entry.names, entry.original.shape, entry.part)
+        if not entry.is_absent:
+            pretrained.read_into(values[name], entry.names, entry.original.shape, entry.part)
     return values
 
 
@@ -196,10 +241,12 @@ def replace_parameter(
     note_replacement(parameter, replacement)
 
 
-def _from_first_rank(tensor: Tensor, ranks: Ranks) -> Tensor:
+def _from_first_rank(entry: _Entry, ranks: Ranks) -> Tensor:
+    tensor = entry.original if entry.loaded is None else entry.loaded
+    tensor = tensor.detach().to(entry.dtype)
     if tensor.is_meta:
         tensor = torch.empty_like(tensor, device=ranks.device)
-    tensor = tensor.detach().to(ranks.device).contiguous()
+    tensor = tensor.to(ranks.device).contiguous()
     if ranks.world_size > 1 and tensor.numel():
         dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
     return tensor

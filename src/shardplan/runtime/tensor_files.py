@@ -5,42 +5,48 @@ It reads into a small buffer: the pages of a mapped file would count as the rank
 
 import json
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardplan.checkpoint import quantized
+from shardplan.checkpoint.lazy import LazyTensor, Part
 from shardplan.errors import InputError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _CHUNK_BYTES = 4 * 2**20
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8}
 _DTYPES |= {"U8": torch.uint8, "BOOL": torch.bool, "C64": torch.complex64}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+_DTYPES |= {"F8_E8M0": torch.float8_e8m0fnu}
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class StoredTensor(LazyTensor):
     path: Path
     offset: int
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def read(self) -> Tensor:
-        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        self.read_into(whole, tuple(slice(0, size) for size in self.shape))
-        return whole
-
-    def read_into(self, target: Tensor, part: tuple[slice, ...]) -> None:
+    def read_into(self, target: Tensor, part: Part) -> None:
         if not target.numel():
             return
         if not part:
             target, part = target[None], (slice(0, 1),)
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        if row_bytes > _CHUNK_BYTES and len(self.shape) > 2:
+            # A row is a whole expert, of which this rank may need little.
+            for index, piece in enumerate(target, part[0].start):
+                offset = self.offset + index * row_bytes
+                StoredTensor(self.path, offset, self.shape[1:], self.dtype).read_into(
+                    piece, part[1:]
+                )
+            return
         rows = min(max(_CHUNK_BYTES // row_bytes, 1), len(target))
         buffer = bytearray(rows * row_bytes)
         chunk = torch.frombuffer(buffer, dtype=self.dtype).view(rows, *self.shape[1:])
@@ -53,23 +59,48 @@ class StoredTensor:
                 piece.copy_(chunk[(slice(len(piece)), *part[1:])])
 
 
-def find_tensors(weights: str) -> dict[str, StoredTensor]:
-    """The tensors of a folder, a file or a model on the Hugging Face hub."""
-    location = Path(weights).expanduser()
+def find_tensors(location: Path, label: str) -> dict[str, LazyTensor]:
+    """The tensors of a folder or a file, dequantised. Errors call it `label`."""
     if not location.exists():
-        location = _download(weights)
+        raise InputError(f"weights: there is no file or folder {label}.")
     if location.is_dir():
-        names = [name for name in (SINGLE_FILE, INDEX_FILE) if (location / name).is_file()]
-        if not names:
-            raise InputError(
-                f"{weights} has neither {SINGLE_FILE} nor {INDEX_FILE}. Write them with "
-                "save_pretrained or `shardplan export`; resume a checkpoint with shardplan.load."
-            )
-        location /= names[0]
+        location /= _entry_file(location, label)
+    quantization = _quantization_config(location.parent / "config.json")
     paths = [location]
     if location.suffix == ".json":
         paths = [location.parent / name for name in _listed_files(location)]
-    return {name: tensor for path in paths for name, tensor in _header(path).items()}
+    stored = {name: tensor for path in paths for name, tensor in _header(path).items()}
+    # A config may outlive its quantisation: earlier exports kept the source's.
+    is_plain = all(t.dtype.is_floating_point and t.dtype.itemsize > 1 for t in stored.values())
+    if not is_plain and (reason := quantized.unreadable(quantization)):
+        raise InputError(f"{label} is {reason}")
+    return quantized.dequantized(stored, quantization)
+
+
+def _entry_file(folder: Path, label: str) -> str:
+    for name in (SINGLE_FILE, INDEX_FILE):
+        if (folder / name).is_file():
+            return name
+    if (folder / "adapter_config.json").is_file():
+        raise InputError(
+            f"{label} holds an adapter alone. Load it with PeftModel.from_pretrained before apply, "
+            "and pass its base model as weights=."
+        )
+    raise InputError(
+        f"{label} has neither {SINGLE_FILE} nor {INDEX_FILE}. Write them with "
+        "save_pretrained or `shardplan export`; resume a checkpoint with shardplan.load."
+    )
+
+
+def _quantization_config(path: Path) -> dict[str, Any] | None:
+    if not path.is_file():
+        return None
+    try:
+        config = json.loads(path.read_bytes())
+        text_config = config.get("text_config") or {}
+        return config.get("quantization_config") or text_config.get("quantization_config")
+    except (OSError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is not a model's config ({error!r}).") from None
 
 
 def _listed_files(index: Path) -> list[str]:
@@ -99,18 +130,3 @@ def _header(path: Path) -> dict[str, StoredTensor]:
         offset = 8 + length + entry["data_offsets"][0]
         tensors[name] = StoredTensor(path, offset, tuple(entry["shape"]), _DTYPES[entry["dtype"]])
     return tensors
-
-
-def _download(repository: str) -> Path:
-    if not _HUB_ID.fullmatch(repository):
-        raise InputError(f"weights: there is no file or folder {repository}.")
-    try:
-        from huggingface_hub import snapshot_download
-
-        patterns = [SINGLE_FILE, INDEX_FILE, "model*-of-*.safetensors"]
-        return Path(snapshot_download(repository, allow_patterns=patterns))
-    except Exception as error:
-        raise InputError(
-            f"weights: {repository} is no file or folder, and the Hugging Face hub did not supply "
-            f"it ({' '.join(str(error).split())[:300]})."
-        ) from None
