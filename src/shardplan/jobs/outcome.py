@@ -35,7 +35,7 @@ class Outcomes:
         self._folder = Path(folder)
 
     def write(self, name: str, value: object) -> None:
-        scratch = self._folder / f"{os.getpid()}.tmp"
+        scratch = self._folder / f"{name}-{os.getpid()}.tmp"
         scratch.write_text(json.dumps(value))
         scratch.replace(self._folder / f"{name}.json")
 
@@ -46,12 +46,15 @@ class Outcomes:
     def record(self, rank: int, failure: Failure) -> None:
         self.write(f"failure-{rank}", asdict(failure))
 
-    def root_cause(self, statuses: Mapping[int, int]) -> Failure:
-        """`statuses` has the failed ranks' exit codes, in the order that they were noticed."""
-        recorded = {
+    def failures(self) -> dict[int, Failure]:
+        return {
             int(path.stem.removeprefix("failure-")): Failure(**self.read(path.stem))
             for path in self._folder.glob("failure-*.json")
         }
+
+    def root_cause(self, statuses: Mapping[int, int]) -> Failure:
+        """`statuses` has the failed ranks' exit codes, in the order that they were noticed."""
+        recorded = self.failures()
         first = min(recorded.values(), key=lambda f: (f.is_consequence, f.time), default=None)
         if first and not first.is_consequence:
             return first

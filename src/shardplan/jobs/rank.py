@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import sys
 import threading
 import time
@@ -11,11 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, is_lost_rank
+from shardplan.jobs import signals
 from shardplan.jobs.cores import share_cores
 from shardplan.jobs.outcome import FOLDER_VARIABLE, Failure, Outcomes, sudden_end
 
-_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
 _EXIT_GRACE_S = 10
 _FIRST_RANKS_LEAD_S = 5
 
@@ -40,6 +39,7 @@ def main() -> int:
     order = outcomes.read("job")
     share_cores(int(os.environ["LOCAL_WORLD_SIZE"]))
     threading.Thread(target=_end_with, args=[order["launcher"]], daemon=True).start()
+    signals.enlist(outcomes, int(os.environ["LOCAL_RANK"]))
     if os.environ["LOCAL_RANK"] == "0" and os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "True":
         outcomes.write("store", [os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])])
     try:
@@ -61,7 +61,7 @@ def main() -> int:
 def _failure(error: BaseException, rank: int, is_users: bool) -> Failure:
     now = time.time()
     if isinstance(error, ShardplanError):
-        return Failure(str(error), error.exit_status, now)
+        return Failure(str(error), error.exit_status, now, is_consequence=is_lost_rank(error))
     if isinstance(error, KeyboardInterrupt):
         return Failure(f"Rank {rank} was interrupted.", 130, now)
     if isinstance(error, SystemExit):
@@ -71,7 +71,7 @@ def _failure(error: BaseException, rank: int, is_users: bool) -> Failure:
         return Failure(f"Rank {rank} exited: {error.code}", 1, now)
     if isinstance(error, BrokenPipeError) and not is_users:
         return Failure("The output was closed.", 141, now)
-    if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+    if isinstance(error, RuntimeError) and is_lost_rank(error):
         message = f"Rank {rank} was waiting for another rank, which has ended or cannot be reached."
         return Failure(message, 1, now, is_consequence=True)
     frames = error.__traceback__

@@ -7,6 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from shardplan.checkpoint.background import wait_for_saves
 from shardplan.errors import InputError
 
 
@@ -26,6 +27,16 @@ def python_command(words: list[str]) -> list[str]:
 
 
 def run(command: list[str]) -> None:
+    """A save that the script leaves running is part of the job, and so is its failure."""
+    try:
+        _execute(command)
+    except SystemExit:
+        wait_for_saves()
+        raise
+    wait_for_saves()
+
+
+def _execute(command: list[str]) -> None:
     if command[0] == "-m":
         sys.argv = command[1:]
         sys.path.insert(0, os.getcwd())
