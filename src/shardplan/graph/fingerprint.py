@@ -6,11 +6,15 @@ from collections import defaultdict
 from shardplan.graph.ir import Graph
 
 
-def module_digests(graph: Graph) -> dict[str, str]:
-    """Per module, a hash of the ops that it runs directly. Repeated blocks get equal hashes."""
+def module_digests(graph: Graph, *, with_gradients: bool = False) -> dict[str, str]:
+    """Per module, a hash of the ops that it runs directly. Repeated blocks get equal hashes.
+
+    The first block after frozen weights passes no gradient back to its input, and yet repeats.
+    So which tensors need gradients counts only `with_gradients`, as it did in trace version 1.
+    """
     texts = defaultdict(list)
     for node in graph.nodes:
-        texts[node.module].append(node.op.text)
+        texts[node.module].append(node.op.text if with_gradients else node.op.forward_text)
     return {module: _hash(lines)[:8] for module, lines in texts.items()}
 
 

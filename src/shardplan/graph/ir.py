@@ -90,6 +90,12 @@ class Op:
         inputs = [(kind.describe(), kind.differentiable) for kind in self.inputs]
         return f"{self.name}{dict(self.args)}{inputs}{[out.describe() for out in self.outputs]}"
 
+    @cached_property
+    def forward_text(self) -> str:
+        """As `text`, without which inputs need gradients."""
+        types = [kind.describe() for kind in self.inputs + self.outputs]
+        return f"{self.name}{dict(self.args)}{types}"
+
 
 @dataclass(frozen=True, slots=True)
 class Node:

@@ -36,7 +36,10 @@ def first_difference(plan: Plan, graph: Graph) -> str | None:
         count = sum(pattern.get(name) is not None for name in modules)
         if count < cost.repeats:
             return f"the plan has {cost.repeats} of {module!r} and the model has {count}"
-    return "its modules are the planned ones, but they are repeated or connected differently"
+    return (
+        "its modules are the planned ones, but they are repeated or connected differently, or "
+        "other tensors need gradients"
+    )
 
 
 def parameter_difference(
@@ -55,7 +58,11 @@ def parameter_difference(
 def changed_modules(plan: Plan, graph: Graph) -> list[str]:
     """Those that run other ops than the plan says, or that it does not know."""
     planned = Lookup(plan.graph.modules)
-    return [name for name, digest in module_digests(graph).items() if planned.get(name) != digest]
+    changed = [name for name, hashed in module_digests(graph).items() if planned.get(name) != hashed]
+    if plan.graph.trace_version == 1:
+        as_then = module_digests(graph, with_gradients=True)
+        return [name for name in changed if planned.get(name) != as_then[name]]
+    return changed
 
 
 def _difference_in_structure(plan: Plan, graph: Graph) -> str | None:

@@ -140,8 +140,14 @@ class Space:
             )
             kind = kinds.setdefault((each.segment.kind, offsets, pins, given), Kind(each.nodes, []))
             kind.instances.append(each.nodes)
+            # A first block that passes no gradient back costs less than those that it stands for.
+            if kind.count == 2 and self._ops(each.nodes) != self._ops(kind.nodes):
+                kind.nodes = each.nodes
             sequence.append(kind)
         return sequence
+
+    def _ops(self, nodes: Sequence[int]) -> list[str]:
+        return [self.graph.nodes[index].op.text for index in nodes]
 
     def _choose_data_axes(self, required: Requirements) -> tuple[int | None, list[Axes]]:
         """The data axes are those over which the costliest op splits the batch, so that no rank

@@ -1,8 +1,10 @@
 """A graph with everything that sharding needs to know about it."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 from shardplan.graph.ir import Graph, Op
 from shardplan.graph.segments import Segment, find_segments
@@ -41,10 +43,40 @@ class Factored:
     def segments(self) -> list[Segment]:
         """The graph's segments, of one kind only where their signatures are the same too."""
         kinds: dict[Hashable, int] = {}
-        return [
+        segments = [
             replace(segment, kind=kinds.setdefault((segment.kind, *self._layouts(segment)), i))
             for i, segment in enumerate(_segments_of(self.graph))
         ]
+        repeats, merged = Counter(segment.kind for segment in segments), {}
+        for first, second in pairwise(segments):
+            is_candidate = repeats[first.kind] == 1 and second.kind > first.kind
+            if is_candidate and first.kind not in merged and self._trains_alike(first, second):
+                merged[second.kind] = first.kind
+        return [replace(each, kind=merged.get(each.kind, each.kind)) for each in segments]
+
+    def _trains_alike(self, first: Segment, second: Segment) -> bool:
+        """Whether two blocks differ only in that the first passes no gradient to its input.
+
+        That is so where all before it is frozen, as under LoRA. It takes the decisions of the rest.
+        """
+        if len(first.nodes) != len(second.nodes) or self._layouts(first) != self._layouts(second):
+            return False
+        graph, wirings = self.graph, []
+        trainable = {v for v in graph.parameters.values() if graph.types[v].differentiable}
+        for segment in (first, second):
+            numbers: dict[int, int] = {}
+            wirings.append(
+                [
+                    (
+                        node.op.forward_text,
+                        [numbers.setdefault(v, len(numbers)) for v in node.inputs + node.outputs],
+                        [(v in self.parameter_names, v in trainable) for v in node.inputs],
+                    )
+                    for node in graph.nodes[segment.nodes.start : segment.nodes.stop]
+                ]
+            )
+        trains = any(trainable.intersection(graph.nodes[index].inputs) for index in first.nodes)
+        return trains and len(trainable) < len(graph.parameters) and wirings[0] == wirings[1]
 
     def segment_of(self, index: int) -> Segment:
         return next(segment for segment in self.segments if index in segment.nodes)
