@@ -1,44 +1,22 @@
 """The trace cache: what it outlives, what ends it, and `shardplan size` on top of it."""
 
 import json
-import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 from report_plans import runner
 
-from shardplan.trace import cache, dependencies
+from shardplan.trace import cache
 
-MODEL = """
-import json, os, pathlib, runpy
-import torch
-from torch import nn
-
-HERE = pathlib.Path(__file__).parent
-
-def build():
-    import cached_helper
-    widths = (
-        cached_helper.WIDTH,
-        runpy.run_path(str(HERE / "script.txt"))["WIDTH"],
-        json.loads((HERE / "width.json").read_text()),
-        len(os.listdir(HERE / "classes")),
-        int(os.environ.get("NET_WIDTH", 8)),
-    )
-    return nn.Linear(1024, 64 * sum(widths))
-
-def inputs(batch_size):
-    return {"input": torch.randn(batch_size, 1024)}
-"""
+SAVED = {"model_type": "gpt2", "n_embd": 256, "n_head": 2, "n_layer": 1, "vocab_size": 4096}
 CONFIG = """
 [model]
-factory = "net.py:build"
-inputs = "net.py:inputs"
+hf = "net"
 [batch]
 global_size = 4
+seq_len = 8
 [cluster]
 device = "a100-40gb"
 devices_per_node = 1
@@ -48,31 +26,16 @@ PLAN = "plan", "net.toml", "-o", "plan.json", "--fresh"
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """Each call is as from a new process, in which the files were written before it began."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "FROM_USERS", {})
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    files = {"net.py": MODEL, "net.toml": CONFIG, "width.json": "8"}
-    for name, text in (
-        files | dict.fromkeys(["cached_helper.py", "script.txt"], "WIDTH=8")
-    ).items():
-        Path(name).write_text(text)
-    Path("classes").mkdir()
-    main = runner(capsys)
-
-    def run(*arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(sys, "path", list(sys.path))
-            patch.setattr(dependencies, "_STARTED_NS", time.time_ns())
-            for name in ("net", "cached_helper"):
-                sys.modules.pop(name, None)
-            return main(*arguments)
-
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    Path("net").mkdir()
+    Path("net/config.json").write_text(json.dumps(SAVED))
+    Path("net.toml").write_text(CONFIG)
+    run = runner(capsys)
     assert not is_warm(run)
-    yield run
-    for name in ("net", "cached_helper"):
-        sys.modules.pop(name, None)
+    return run
 
 
 def is_warm(run, *options):
@@ -82,14 +45,12 @@ def is_warm(run, *options):
 
 
 def width():
-    return json.loads(Path("plan.json").read_text())["parameters"]["weight"]["shape"][0]
+    plan = json.loads(Path("plan.json").read_text())
+    return plan["parameters"]["transformer.wte.weight"]["shape"][1]
 
 
-def edit_unseen(name, old, new):
-    """The file keeps its size and its time."""
-    before = os.stat(name)
-    Path(name).write_text(Path(name).read_text().replace(old, new))
-    os.utime(name, ns=(before.st_atime_ns, before.st_mtime_ns))
+def widen():
+    Path("net/config.json").write_text(json.dumps(SAVED | {"n_embd": 512}))
 
 
 def test_it_outlives_a_change_of_cluster_and_gives_the_same_plan(run):
@@ -100,38 +61,36 @@ def test_it_outlives_a_change_of_cluster_and_gives_the_same_plan(run):
     assert not is_warm(run, "--set=train.precision=fp32")
 
 
-def test_a_change_of_anything_that_the_model_reads_ends_it(run, monkeypatch):
-    for change in (
-        lambda: edit_unseen("net.py", "64", "96"),
-        lambda: edit_unseen("cached_helper.py", "8", "9"),
-        lambda: edit_unseen("script.txt", "8", "9"),
-        lambda: edit_unseen("width.json", "8", "9"),
-        Path("classes/cat").mkdir,
-        lambda: monkeypatch.setenv("NET_WIDTH", "9"),
-    ):
-        before = width()
-        assert is_warm(run)
-        change()
-        assert not is_warm(run)
-        assert width() > before
+def test_another_saved_config_or_library_ends_it(run):
+    widen()
+    assert not is_warm(run)
+    assert width() == 512
     Path("library-2.0.dist-info").mkdir()
     assert not is_warm(run)
+
+
+def test_a_model_that_runs_the_users_code_is_traced_every_time(run):
+    Path("cached_code.py").write_text("def wrap(model):\n    return model\n")
+    for _ in range(2):
+        assert not is_warm(run, "--set=model.transform=cached_code.py:wrap")
 
 
 def test_damage_is_rebuilt_and_an_unusable_folder_is_no_error(run, monkeypatch):
     (entry,) = Path("cache/shardplan").iterdir()
     good = entry.read_bytes()
-    for damaged in (b"", good[:-9], good[:-99] + bytes([good[-99] ^ 1]) + good[-98:]):
+    for damaged in (good[:-9], good[:-99] + bytes([good[-99] ^ 1]) + good[-98:]):
         entry.write_bytes(damaged)
         assert not is_warm(run)
         assert is_warm(run)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("net.py").resolve()))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("net.toml").resolve()))
     assert not is_warm(run)
 
 
 def test_check_is_not_fooled_by_a_stale_entry_and_replaces_it(run, monkeypatch):
-    monkeypatch.setattr(cache, "are_unchanged", lambda _: True)
-    edit_unseen("net.py", "64", "96")
+    """A config on the hub can change with no sign on this machine."""
+    monkeypatch.setattr(cache, "_saved_config", lambda *_: None)
+    assert not is_warm(run)
+    widen()
     before = width()
     assert run("check", "plan.json")[0] == 4
     assert is_warm(run)
@@ -140,9 +99,9 @@ def test_check_is_not_fooled_by_a_stale_entry_and_replaces_it(run, monkeypatch):
 
 def test_a_warm_plan_loads_no_torch(run):
     code = "import sys; from shardplan.cli.main import main; main(); print('torch' in sys.modules)"
-    for expected in ("True", "False"):
+    for _ in range(2):
         done = subprocess.run([sys.executable, "-c", code, *PLAN], capture_output=True, text=True)
-        assert done.stdout.split()[-1] == expected
+    assert done.stdout.split()[-1] == "False"
 
 
 def test_size_finds_the_fewest_nodes_and_agrees_with_plan(run):

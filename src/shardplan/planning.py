@@ -14,7 +14,6 @@ from shardplan.solve.planner import solve
 from shardplan.solve.search import Progress
 from shardplan.solve.setting import Setting
 from shardplan.trace.cache import Entry, TraceCache
-from shardplan.trace.dependencies import watching
 
 if TYPE_CHECKING:
     from torch import nn
@@ -50,7 +49,7 @@ def cached_trace(loaded: LoadedConfig, progress: Progress) -> Iterator[Entry]:
 
 
 def trace_config(loaded: LoadedConfig, progress: Progress) -> Setting:
-    """Never reads the cache. It replaces a cached trace that has gone stale unnoticed."""
+    """Never reads the cache. It replaces a cached trace whose config has changed on the hub."""
     cache = TraceCache(loaded.config, loaded.directory)
     entry, cached = _trace(loaded, progress), cache.read()
     if cached and graph_digest(cached.trace.graph) != graph_digest(entry.trace.graph):
@@ -62,12 +61,10 @@ def _trace(loaded: LoadedConfig, progress: Progress) -> Entry:
     progress("Building the model without weights")
     from shardplan.models import ModelSource
 
-    with watching() as watch:
-        source = ModelSource(loaded.config, loaded.directory)
-        model = source.build_meta()
-        progress("Tracing")
-        trace = source.trace(model)
-    return Entry(trace, first_names(model), watch.dependencies())
+    source = ModelSource(loaded.config, loaded.directory)
+    model = source.build_meta()
+    progress("Tracing")
+    return Entry(source.trace(model), first_names(model))
 
 
 def first_names(model: "nn.Module") -> dict[str, str]:

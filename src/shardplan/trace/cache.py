@@ -1,4 +1,8 @@
-"""Keeps traces on disk, so that planning the same model again needs neither it nor torch."""
+"""Keeps traces on disk, so that planning the same model again needs neither it nor torch.
+
+Only a model that runs none of the user's code is kept. Such code can read anything, while a model
+of transformers depends only on its config and on the installed libraries.
+"""
 
 import hashlib
 import io
@@ -11,11 +15,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardplan.config import Config
+from shardplan.config import Config, ModelSpec
 from shardplan.errors import InputError
 from shardplan.files import write_atomically
 from shardplan.spmd.registry import FROM_USERS
-from shardplan.trace.dependencies import Dependencies, are_unchanged
 from shardplan.trace.result import Trace
 
 _MOST_ENTRIES = 64
@@ -26,6 +29,7 @@ _STORED_MODULES = (
     "shardplan.trace.inputs",
     "shardplan.trace.result",
 )
+_OWN_PACKAGE = Path(__file__).parents[1]
 _BUILT_IN_OPS = ("aten.", "prims.", "shardplan.")
 
 
@@ -34,8 +38,6 @@ class Entry:
     trace: Trace
     aliases: dict[str, str]
     """For every name of a parameter, tied ones too, the name that the graph knows it by."""
-    dependencies: Dependencies | None
-    """None if they are not known for sure."""
 
 
 def what_is_traced(config: Config) -> str:
@@ -48,42 +50,57 @@ class TraceCache:
     """The place of one config's trace. No fault of the disk is an error: it only costs time."""
 
     def __init__(self, config: Config, directory: Path) -> None:
-        interpreter = sys.executable, sys.version, list(map(os.path.abspath, sys.path))
-        key = ascii((what_is_traced(config), directory, interpreter))
-        self._path = _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.trace"
-        # A hub repository's code can change with no sign on this machine.
-        self._is_remote = bool(
-            config.model.trust_remote_code and not (directory / (config.model.hf or "")).exists()
-        )
+        self._path: Path | None = None
+        if not _runs_users_code(config.model):
+            with suppress(OSError):
+                key = what_is_traced(config), _saved_config(config.model, directory), _software()
+                name = hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
+                self._path = _folder() / f"{name}.trace"
 
     def read(self) -> Entry | None:
+        if self._path is None:
+            return None
         try:
-            stream = io.BytesIO(zlib.decompress(self._path.read_bytes()))
-            dependencies = _Unpickler(stream).load()
-            if not are_unchanged(dependencies):
-                return None
-            trace, aliases = _Unpickler(stream).load()
+            trace, aliases = _Unpickler(io.BytesIO(zlib.decompress(self._path.read_bytes()))).load()
         except Exception:
             return None
         with suppress(OSError):
             self._path.touch()
-        return Entry(trace, aliases, dependencies)
+        return Entry(trace, aliases)
 
     def write(self, entry: Entry) -> None:
+        if self._path is None or _has_live_objects(entry.trace):
+            return
+        # Copying the graph leaves out all that has been worked out from it.
+        trace = replace(entry.trace, graph=replace(entry.trace.graph), output=None, constants={})
+        data = zlib.compress(pickle.dumps((trace, entry.aliases)), level=1)
         with suppress(OSError, InputError):
-            if entry.dependencies is None or self._is_remote or _needs_users_code(entry.trace):
-                self._path.unlink(missing_ok=True)
-                return
-            # Copying the graph leaves out all that has been worked out from it.
-            trace = replace(
-                entry.trace, graph=replace(entry.trace.graph), output=None, constants={}
-            )
-            data = pickle.dumps(entry.dependencies) + pickle.dumps((trace, entry.aliases))
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_atomically(self._path, zlib.compress(data, level=1))
+            write_atomically(self._path, data)
             by_age = sorted(self._path.parent.glob("*.trace"), key=os.path.getmtime)
             for path in by_age[:-_MOST_ENTRIES]:
                 path.unlink()
+
+
+def _runs_users_code(model: ModelSpec) -> bool:
+    functions = model.factory, model.inputs, model.transform, model.loss
+    return any(functions) or model.trust_remote_code or bool(FROM_USERS)
+
+
+def _saved_config(model: ModelSpec, directory: Path) -> bytes | None:
+    """The config.json that `model.hf` names, unless it is on the hub."""
+    if model.hf is None or not (path := directory / model.hf).exists():
+        return None
+    return (path / "config.json" if path.is_dir() else path).read_bytes()
+
+
+def _software() -> list[Any]:
+    """The versions of Python and of every library, and the state of shardplan's own files, which
+    an editable install changes without a new version."""
+    folders = [Path(entry) for entry in sys.path if os.path.isdir(entry)]
+    libraries = {path.name for folder in folders for path in folder.glob("*.dist-info")}
+    own = [(path.stat().st_size, path.stat().st_mtime_ns) for path in _OWN_PACKAGE.rglob("*.py")]
+    return [sys.version, sorted(libraries), sorted(own)]
 
 
 def _folder() -> Path:
@@ -91,10 +108,10 @@ def _folder() -> Path:
     return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "shardplan")
 
 
-def _needs_users_code(trace: Trace) -> bool:
-    """Custom ops and rules are live objects, which only running the user's code brings back."""
+def _has_live_objects(trace: Trace) -> bool:
+    """Only building the model again brings back its custom ops and autograd Functions."""
     custom = any(not node.op.name.startswith(_BUILT_IN_OPS) for node in trace.graph.nodes)
-    return bool(custom or trace.objects or FROM_USERS)
+    return custom or bool(trace.objects)
 
 
 class _Unpickler(pickle.Unpickler):
