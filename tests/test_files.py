@@ -5,7 +5,7 @@ import os
 import pytest
 
 from shardplan.errors import InputError
-from shardplan.files import decode_text, read_text, write_atomically
+from shardplan.files import decode_text, read_prose, read_text, write_atomically
 
 TEXT = '# 5 \u00b5s\nname = "caf\u00e9"\n'
 
@@ -37,6 +37,12 @@ def test_refuses_what_is_not_clean_text(data, message):
 
 def test_a_ruled_line_is_not_a_conflict_marker():
     assert decode_text(b"# =======\n==========\n", "a") == "# =======\n==========\n"
+
+
+def test_text_to_train_on_may_hold_any_line(tmp_path):
+    path = tmp_path / "book.txt"
+    path.write_bytes(b"Chapter\r\n=======\r\n<<<<<<< HEAD\r\n")
+    assert read_prose(path, 100) == "Chapter\n=======\n<<<<<<< HEAD\n"
 
 
 def test_names_a_path_that_cannot_be_read(tmp_path):

@@ -1,7 +1,7 @@
 """Reads text as people and their tools save it, and writes files without risking the old ones."""
 
-import codecs
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -10,18 +10,20 @@ from pathlib import Path
 
 from shardplan.errors import InputError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_ENCODING_BY_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _CONFLICT_MARKER = re.compile(r"^(?:<{7}|>{7}|\|{7}|={7}$)(?: |$)", re.MULTILINE)
 
 
 def read_text(path: str | Path, what: str, max_bytes: int) -> str:
-    """The text of the file at `path`. `what` names its kind in errors, such as "config"."""
+    """The text of a config or a plan. `what` names its kind in errors, such as "config"."""
+    return decode_text(_read_bytes(path, what, max_bytes), str(path))
+
+
+def read_prose(path: str | Path, max_bytes: int) -> str:
+    """Text to train on, in which any line may look like a merge-conflict marker."""
+    return _with_plain_lines(_decode(_read_bytes(path, "text", max_bytes), str(path)))
+
+
+def _read_bytes(path: str | Path, what: str, max_bytes: int) -> bytes:
     if os.path.isdir(path):
         raise InputError(f"{path}: this is a folder; give the path of a {what} file")
     try:
@@ -36,30 +38,31 @@ def read_text(path: str | Path, what: str, max_bytes: int) -> str:
             f"{path}: too large for a {what} file (the limit is {max_bytes:,} bytes); "
             "check that it is the right file"
         )
-    return decode_text(data, str(path))
+    return data
 
 
 def decode_text(data: bytes, name: str) -> str:
     """`data` as text with LF line ends and no byte order mark."""
-    encoding = _detect_encoding(data)
-    not_text = InputError(f"{name}: this is a binary file, not text; check the path")
-    if encoding == "utf-8" and b"\0" in data:
-        raise not_text
+    return normalize_text(_decode(data, name), name)
+
+
+def _decode(data: bytes, name: str) -> str:
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{name}, line {line}: not valid {encoding.upper()} text; save the file as UTF-8"
+            f"{name}, line {line}: not valid {error.encoding.upper()} text; check the path, or "
+            "save the file as UTF-8"
         ) from None
     if "\0" in text:
-        raise not_text
-    return normalize_text(text, name)
+        raise InputError(f"{name}: this is a binary file, not text; check the path")
+    return text
 
 
 def normalize_text(text: str, name: str) -> str:
     """Drops a byte order mark, makes line ends LF, and refuses an unresolved merge."""
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = _with_plain_lines(text)
     if marker := _CONFLICT_MARKER.search(text):
         line = text.count("\n", 0, marker.start()) + 1
         raise InputError(
@@ -69,16 +72,8 @@ def normalize_text(text: str, name: str) -> str:
     return text
 
 
-def _detect_encoding(data: bytes) -> str:
-    for mark, encoding in _ENCODING_BY_MARK.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero byte of each ASCII character.
-    head = data[:256]
-    even_zeros, odd_zeros = head[0::2].count(0), head[1::2].count(0)
-    if abs(even_zeros - odd_zeros) > len(head) // 4:
-        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
-    return "utf-8"
+def _with_plain_lines(text: str) -> str:
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_atomically(path: str | Path, text: str | bytes) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardplan.errors import InputError
-from shardplan.files import read_text
+from shardplan.files import read_prose
 from shardplan.models import ModelSource
 from shardplan.models.hf_config import silenced
 
@@ -34,7 +34,7 @@ def text_batches(source: ModelSource, model: nn.Module, path: str, seed: int) ->
             "--data feeds text to a Hugging Face causal language model, and this model is not one. "
             "Leave it out, or train with your own script: shardplan apply PLAN -- SCRIPT."
         )
-    tokens = _tokens(source, model, read_text(path, "text", MAX_TEXT_BYTES))
+    tokens = _tokens(source, model, read_prose(path, MAX_TEXT_BYTES))
     count = len(tokens) // size.seq_len
     if not count:
         raise InputError(f"{path} has {len(tokens)} tokens, and one row takes {size.seq_len}.")
