@@ -174,3 +174,19 @@ def test_a_bad_spec_is_refused(options, message):
 def test_a_bad_call_is_refused(op, args, mesh, message):
     with pytest.raises(InputError, match=message):
         infer_sharding(op, args, mesh=mesh)
+
+
+@pytest.mark.parametrize(
+    ("public", "public_rest", "native_rest"),
+    [
+        ("layer_norm", ([4],), ([4], None, None, 1e-5)),
+        ("group_norm", (2,), (None, None, 8, 6, 4, 2, 1e-5)),
+        ("channel_shuffle", (2,), (2,)),
+    ],
+)
+def test_a_native_form_is_split_as_its_public_op(public, public_rest, native_rest):
+    source = TensorSpec((8, 6, 4), dims_mapping=[0, -1, 1])
+    expected = infer_sharding(f"aten.{public}.default", (source, *public_rest), mesh=(2, 2))
+    found = infer_sharding(f"aten.native_{public}.default", (source, *native_rest), mesh=(2, 2))
+    assert (found.inputs, found.outputs[0]) == (expected.inputs, expected.outputs[0])
+    assert all(output.dims_mapping[0] == [0] for output in found.outputs)

@@ -201,6 +201,16 @@ def untraced() -> Iterator[Sample]:
         yield of(getattr(aten, name).default, 5)
     for name in ["poisson", "_standard_gamma", "random"]:
         yield of(getattr(aten, name).default, x.detach())
+    planes, stats = real(4, 6, 3), (real(6).detach(), real(6).detach())
+    yield of(aten.native_layer_norm.default, planes, [3], real(3), real(3), 1e-5)
+    yield of(aten.native_group_norm.default, planes, real(6), real(6), 4, 6, 3, 2, 1e-5)
+    yield of(aten.native_channel_shuffle.default, planes.detach(), 2)
+    norm = planes, real(6), real(6)
+    yield of(aten.batch_norm.default, *norm, *stats, False, 0.1, 1e-5, False)
+    yield of(aten.native_batch_norm.default, *norm, *stats, False, 0.1, 1e-5)
+    yield of(aten.native_batch_norm.default, *norm, None, None, True, 0.1, 1e-5)
+    yield of(aten._native_batch_norm_legit.no_stats, *norm, True, 0.1, 1e-5)
+    yield of(aten._native_batch_norm_legit_no_training.default, *norm, *stats, 0.1, 1e-5)
     for name in ["native_dropout", "alpha_dropout"]:
         yield of(getattr(aten, name).default, x, 0.5, True)
     for reduction in range(3):

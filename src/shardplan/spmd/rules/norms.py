@@ -1,12 +1,13 @@
 """Normalisations."""
 
-from shardplan.graph.ir import Op
+from shardplan.graph.ir import Op, TensorType
+from shardplan.graph.sizes import product
 from shardplan.spmd.registry import register
-from shardplan.spmd.rule import Rule, rule, with_arguments
+from shardplan.spmd.rule import Call, Rule, Shard, rule, with_arguments
 from shardplan.spmd.rules.terms import along, along_last, named_dims
 
 
-@register("layer_norm", "rms_norm")
+@register("layer_norm", "rms_norm", "native_layer_norm")
 def over_trailing_dims(op: Op) -> Rule:
     return along_last(op, len(op.args["normalized_shape"]))
 
@@ -36,6 +37,42 @@ def group_norm(op: Op) -> Rule:
         whole=["c"],
         rewrite=lambda shard: with_arguments(op, num_groups=shard.size("g")),
     )
+
+
+@register("native_group_norm")
+def native_group_norm(op: Op) -> Rule:
+    """It also returns each group's statistics, and is told its input's sizes."""
+    channels = ("g", "c")
+    source = ["n", channels, *"_" * (len(op.inputs[0].shape) - 2)]
+
+    def rewrite(shard: Shard) -> Call:
+        rows, groups = shard.size("n"), shard.size("g")
+        return with_arguments(op, N=rows, C=product([groups, shard.size("c")]), group=groups)
+
+    return rule(
+        op,
+        ([source, [channels], [channels]], [source, ["n", "g"], ["n", "g"]]),
+        sizes={"g": op.args["group"]},
+        whole=["c"],
+        rewrite=rewrite,
+    )
+
+
+@register("batch_norm", "native_batch_norm", "_native_batch_norm_legit")
+@register("_native_batch_norm_legit_no_training")
+def batch_norm(op: Op) -> Rule:
+    """As `infer_sharding` meets it: a trace holds the kernels below, which also split the batch.
+
+    These need the batch whole, for its statistics or because their backward crashes on no rows.
+    """
+    source = ["_", "c", *"_" * (len(op.inputs[0].shape) - 2)]
+
+    def per_channel(tensor: TensorType) -> list[str]:
+        # Statistics that were not computed come back empty.
+        return ["c" if tensor.shape[0] == op.inputs[0].shape[1] else "_"]
+
+    inputs, outputs = ([source, *map(per_channel, each[1:])] for each in (op.inputs, op.outputs))
+    return rule(op, (inputs, outputs))
 
 
 @register("shardplan.moments")

@@ -80,6 +80,6 @@ def pixel_shuffle(op: Op) -> Rule:
     return skipped_when_empty(op, rule(op, spec, sizes=sizes, whole=sizes))
 
 
-@register("channel_shuffle")
+@register("channel_shuffle", "native_channel_shuffle")
 def channel_shuffle(op: Op) -> Rule:
     return rule(op, "n _ ... -> n _ ...")
