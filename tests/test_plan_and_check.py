@@ -136,6 +136,9 @@ def test_earlier_decisions_stay_unless_new_ones_are_clearly_better(run):
         ("batch.global_sise=8", 2, "global_size"),
         ("search.mesh=[3]", 2, "multiplies to 3"),
         ("search.pin.stem.wieght=[0,-1]", 2, "stem.weight"),
+        (f"batch.global_size={2**40}", 2, "above the limit of 16,777,216"),
+        ("batch.seq_len=1e8", 2, "above the limit of 16,777,216"),
+        ("search.loss_chunks=1000000", 2, "above the limit of 4,096"),
     ],
 )
 def test_a_refusal_leaves_the_plan_as_it_was(run, setting, status, message):
@@ -144,6 +147,18 @@ def test_a_refusal_leaves_the_plan_as_it_was(run, setting, status, message):
     assert (result[0], PLAN.read_bytes()) == (status, before)
     assert message in result[2]
     assert "Traceback" not in result[2]
+
+
+def test_only_a_plan_is_overwritten_even_a_damaged_one(run):
+    whole = PLAN.read_text()
+    for other in (MODEL, '{"format_version": 1}', "[1]", "{ some notes"):
+        PLAN.write_text(other)
+        status, _, errors = run("plan", "net.toml", "-o", str(PLAN))
+        assert (status, PLAN.read_text()) == (2, other) and "is not a plan" in errors
+    for damaged in ("", whole[:9], f"<<<<<<< HEAD\n{whole}"):
+        PLAN.write_text(damaged)
+        assert run("plan", "net.toml", "-o", str(PLAN))[0] == 0
+        assert PLAN.read_text() == whole
 
 
 def test_the_same_inputs_give_the_same_bytes_on_any_core_count_and_hash_seed(run):

@@ -41,6 +41,7 @@ def command(
 ) -> None:
     """Trace a model, choose how to shard it, and write the plan. Needs no GPU."""
     from shardplan.config import load_config
+    from shardplan.plan.io import may_overwrite
 
     if output is None and not sweep_memory:
         raise InputError("Say where to write the plan, as in -o plan.json.")
@@ -50,6 +51,8 @@ def command(
     if output and (output.is_dir() or (output.exists() and output.samefile(config))):
         what = "a folder" if output.is_dir() else "the config itself"
         raise InputError(f"The output {output} is {what}. Name a file, such as plan.json.")
+    if output and not may_overwrite(output):
+        raise InputError(f"{output} exists and is not a plan. Name another file, or delete it.")
     for note in loaded.notes:
         err.print(note, style="yellow", soft_wrap=True)
     if sweep_memory:

@@ -18,7 +18,7 @@ from pydantic import (
 
 from shardplan.config.cluster import Cluster
 from shardplan.config.problems import KeyProblem
-from shardplan.config.units import Count, parse_count
+from shardplan.config.units import TYPED_BY_HAND, Count, parse_count
 from shardplan.config.values import (
     MAX_MESH_AXES,
     check_axes,
@@ -37,6 +37,9 @@ ContextAttention = Literal["auto", "all-to-all", "gather"]
 Recompute = Literal["auto", "none", "full", "selective"]
 
 MODEL_SOURCES = ("hf", "hf_type", "factory")
+MAX_SAMPLES = 2**24
+MAX_SEQ_LEN = 2**24
+MAX_LOSS_CHUNKS = 4096
 
 
 def _check_reference(reference: str) -> str:
@@ -49,6 +52,18 @@ def _check_reference(reference: str) -> str:
 
 def _parse_count_or_auto(value: object) -> int | str:
     return "auto" if hyphenated(value) == "auto" else parse_count(value)
+
+
+def _at_most(limit: int) -> AfterValidator:
+    """Beyond its limit a value is a slip that the search would take hours over. A stored plan has
+    been searched already, so only a config is held to it."""
+
+    def check(value: object, info: ValidationInfo) -> object:
+        if info.context == TYPED_BY_HAND and isinstance(value, int) and value > limit:
+            raise ValueError(f"{value:,} is above the limit of {limit:,}; check the number")
+        return value
+
+    return AfterValidator(check)
 
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -106,9 +121,9 @@ class ModelSpec(Section):
 
 
 class Batch(Section):
-    global_size: Count
+    global_size: Annotated[Count, _at_most(MAX_SAMPLES)]
     """Samples per optimizer step, over the whole cluster."""
-    seq_len: Count | None = None
+    seq_len: Annotated[Count, _at_most(MAX_SEQ_LEN)] | None = None
     """The longest sequence that the plan must hold."""
     micro_batches: Count | None = None
     """Per data rank and step. Searched when absent."""
@@ -143,7 +158,7 @@ class Search(Section):
     """Whether activations may wait in host memory."""
     offload_optimizer: bool = False
     """Whether optimizer state may wait in host memory between its updates."""
-    loss_chunks: CountOrAuto | None = None
+    loss_chunks: Annotated[CountOrAuto, _at_most(MAX_LOSS_CHUNKS)] | None = None
     """The parts in which the output head and its loss are computed. When absent it is searched,
     except under a recipe or with `recompute` at none."""
     pipeline_stages: CountOrAuto = 1

@@ -12,7 +12,7 @@ from shardplan.config import Config
 from shardplan.config.problems import KeyPath, KeyProblem, first_problem, format_key
 from shardplan.config.values import parse_dims_mapping
 from shardplan.errors import InputError
-from shardplan.files import normalize_text, read_text, write_atomically
+from shardplan.files import normalize_text, read_prose, read_text, write_atomically
 from shardplan.plan.consistency import check_consistency
 from shardplan.plan.json_text import REPAIR, line_of, parse_json
 from shardplan.plan.model import Plan
@@ -88,6 +88,24 @@ def read_plan(path: str | Path) -> Plan:
 
 def write_plan(plan: Plan, path: str | Path) -> None:
     write_atomically(path, dumps(plan))
+
+
+def may_overwrite(path: Path) -> bool:
+    """Whether writing a plan at `path` loses nothing but a plan, which may be a damaged one."""
+    if not path.is_file():
+        return True
+    try:
+        text = read_prose(path, MAX_PLAN_BYTES)
+    except InputError:
+        return False
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        opening = '{"format_version"'
+        start = "".join(text.split())[: len(opening)]
+        return opening.startswith(start) or (start[0] in "{<" and '"dims_mapping"' in text)
+    own_fields = {"format_version", "mesh", "estimate"}
+    return isinstance(document, dict) and len(own_fields & document.keys()) > 1
 
 
 def _rounded(value: Any) -> Any:

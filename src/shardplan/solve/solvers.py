@@ -14,6 +14,7 @@ from ortools.sat.python import cp_model
 
 from shardplan.solve.linear import ONE, Builder, Linear
 
+_LARGEST_SUM = 2**60
 MOST_VARIABLES = 5000
 """CP-SAT proves nothing about a larger problem within its effort."""
 _GAP = 0.001
@@ -156,14 +157,20 @@ def solve_exactly(
         )
         return summed, round(terms.get(ONE, 0) / unit)
 
+    def coarse_enough(terms: Linear, unit: float) -> float:
+        """CP-SAT refuses a sum that could overflow 64 bits, as a hopeless option's cost can."""
+        reach = sum(abs(terms[v]) * builder.limits[v] for v in terms if v in variables)
+        return max(unit, (reach + abs(terms.get(ONE, 0))) / _LARGEST_SUM)
+
     for terms, is_equation, unit in builder.rows:
         if not problem.excluded.issuperset(terms):
-            summed, offset = rounded(terms, unit or 1)
+            summed, offset = rounded(terms, coarse_enough(terms, unit) if unit else 1)
             model.add(summed == -offset if is_equation else summed >= -offset)
-    summed, offset = rounded(problem.objective, problem.unit)
+    unit = coarse_enough(problem.objective, problem.unit)
+    summed, offset = rounded(problem.objective, unit)
     model.minimize(summed + offset)
-    if math.isfinite(cutoff):
-        model.add(summed <= round(cutoff / problem.unit) - offset)
+    if cutoff / unit <= _LARGEST_SUM:
+        model.add(summed <= round(cutoff / unit) - offset)
     solver = _cp_sat(effort)
     if follow_relaxation:
         solver.parameters.search_branching = cp_model.LP_SEARCH
@@ -173,7 +180,7 @@ def solve_exactly(
         raise RuntimeError(f"CP-SAT refused the model: {solver.solution_info()}")
     if status == cp_model.INFEASIBLE:
         return Answer(None, cutoff, spent)
-    bound = solver.best_objective_bound * problem.unit
+    bound = solver.best_objective_bound * unit
     if status == cp_model.UNKNOWN:
         return Answer(None, bound, spent)
     values = [0.0] * len(builder.limits)
