@@ -127,6 +127,8 @@ def _spectrograms(request: Request) -> Arguments:
 
 def _tokens(request: Request, config: Any = None) -> Tensor:
     config = config or request.config.get_text_config()
+    if config.vocab_size < 1:
+        raise InputError(f"model.args: vocab_size is {config.vocab_size}; give 1 or more")
     tokens = torch.randint(config.vocab_size, (request.rows, request.length))
     padding = _padding_token(config)
     if padding is None:

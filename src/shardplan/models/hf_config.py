@@ -196,9 +196,19 @@ def _check_field(
     known = sorted(field for field in declared - {"kwargs"} if not field.startswith("_"))
     if name in known or name in (getattr(config, "rope_parameters", None) or ()):
         return
+    if _is_read_by_model(cls, name):
+        return
     # A constructor may also read fields that it does not declare, such as older names.
     changed = cls(**copy.deepcopy({**saved, name: value})).to_dict()
     if {field: changed[field] for field in changed if field != name} == config.to_dict():
         close = nearest(name, known)
         advice = f"did you mean {close}?" if close else f"its fields are {', '.join(known)}"
         raise InputError(f"{key}.{name}: a {cls.model_type} config has no such field; {advice}")
+
+
+def _is_read_by_model(cls: Any, name: str) -> bool:
+    """Whether the code beside the config's class reads a field that the class does not declare."""
+    field = re.escape(name)
+    reading = re.compile(rf"""config\.{field}\b(?!\()|attr\(\s*[\w.]*config,\s*["']{field}["']""")
+    files = Path(inspect.getfile(cls)).parent.glob("modeling_*.py")
+    return any(reading.search(file.read_text(encoding="utf-8")) for file in files)
