@@ -225,7 +225,7 @@ class Estimate(Record):
     stages: list[StageEstimate] = []
     """Empty without a pipeline."""
     unpriced_ops: list[str] = []
-    """Ops that could not be priced, and count as free."""
+    """Ops that could not be run without data, and count as one pass over their tensors."""
     quadratic_attention: list[str] = []
     """Attention ops that get no fused kernel on the declared device, and so save a matrix of the
     length squared."""
@@ -237,6 +237,8 @@ class Solver(Record):
     `unproven`: the search ran to its end, and its bound proves no such gap."""
     gap: Annotated[float, Field(ge=0, le=1)]
     """(step time - proven bound) / step time."""
+    notes: list[str] = []
+    """What the config allowed and the search had to leave out, with the reason."""
 
 
 class Baseline(Record):

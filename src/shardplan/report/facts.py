@@ -10,6 +10,7 @@ MOST_OPS_WITHOUT_RULE = 3
 _SOLVER_WORDS = {
     "optimal": "optimal, gap {gap}",
     "effort_limit": "stopped at its effort limit, gap {gap}",
+    "unproven": "searched to the end without proving it optimal, gap {gap}",
     "recipe": "not run: the config's recipe fixes the layouts",
     "random": "not run: this plan was drawn at random",
 }
@@ -79,9 +80,22 @@ def outcome(plan: Plan) -> list[tuple[str, str]]:
     return [
         ("Throughput", _throughput(plan)),
         ("Solver", _SOLVER_WORDS[plan.solver.status].format(gap=percent(plan.solver.gap))),
+        *(("Left out", note) for note in plan.solver.notes),
+        *_caveats(plan),
         *(("No rule", words) for words in _ops_without_rule(plan)),
         *([("Gain", gain(plan))] if plan.baselines else []),
     ]
+
+
+def _caveats(plan: Plan) -> list[tuple[str, str]]:
+    rows = []
+    if ops := plan.estimate.quadratic_attention:
+        kernel = f"{shortlist(ops, 1)[0]} gets no fused kernel on {plan.config.cluster.device}"
+        rows.append(("Attention", f"{kernel}, so its memory grows with the square of the length"))
+    if ops := plan.estimate.unpriced_ops:
+        cause = f"{shortlist(ops, 1)[0]} could not be run without data"
+        rows.append(("Unpriced", f"{cause}, and counts as one pass over memory"))
+    return rows
 
 
 def _throughput(plan: Plan) -> str:
@@ -131,6 +145,9 @@ def gain(plan: Plan) -> str:
 
 
 def memory_headline(plan: Plan) -> str:
-    peak, limit = plan.estimate.peak_memory_bytes, plan.config.cluster.memory_limit
+    peak, limit = plan.estimate.peak_memory_bytes, figures.memory_limit(plan)
     spare = f"{format_bytes(abs(limit - peak))} {'free' if peak <= limit else 'OVER'}"
-    return f"{format_bytes(peak)} of {format_bytes(limit)}, {spare}"
+    headline = f"{format_bytes(peak)} of {format_bytes(limit)}, {spare}"
+    if limit < plan.config.cluster.memory_limit:
+        headline += f", after {format_bytes(plan.estimate.communicator_bytes)} for NCCL"
+    return headline

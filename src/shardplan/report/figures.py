@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from shardplan.cost.communicators import tensor_limit
 from shardplan.plan.model import Baseline, ModuleCost, Plan
 from shardplan.plan.names import family
 from shardplan.report.layouts import module_of
@@ -37,8 +38,13 @@ def time_per_sample(plan: Plan) -> float:
     return plan.estimate.step_time_s / plan.config.batch.global_size
 
 
+def memory_limit(plan: Plan) -> int:
+    """The tensor bytes that it may hold beside its communicators."""
+    return tensor_limit(plan.config.cluster, plan.estimate.communicator_bytes)
+
+
 def headroom(plan: Plan) -> int:
-    return plan.config.cluster.memory_limit - plan.estimate.peak_memory_bytes
+    return memory_limit(plan) - plan.estimate.peak_memory_bytes
 
 
 def time_parts(plan: Plan) -> dict[str, float]:

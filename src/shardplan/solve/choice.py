@@ -36,6 +36,8 @@ class Choice:
         self.best: Priced | None = None
         self.bound = math.inf
         self.exhausted = False
+        """Whether the effort limit cut some search short."""
+        self.notes: list[str] = []
         self.tuned: dict[str, Tuned] = {}
         """The baselines."""
         self._stagings_that_fit: list[Staging] = []
@@ -59,9 +61,10 @@ class Choice:
                 self._unstaged(setting)
             try:
                 self._staged(setting, [count for count in counts if count > 1])
-            except UncuttableError:
+            except UncuttableError as refusal:
                 if 1 not in counts:
                     raise
+                self.notes = [f"Pipelines were not searched. {refusal}"]
 
     def _lacks_memory(self) -> bool:
         if self.best is None or not self.best.fits:
@@ -115,7 +118,7 @@ class Choice:
 
     def _lacks_only_activations(self, priced: Priced) -> bool:
         rest = priced.peak - priced.simulation.peak.memory["activations"]
-        return not priced.fits and rest < self._plain.config.cluster.memory_limit
+        return not priced.fits and rest < priced.limit
 
     def _nest(self, setting: Setting, flat: Priced) -> None:
         pays = _share(flat, "recompute_s") + _share(flat, "host_wait_s") > _WORTH_A_SEARCH

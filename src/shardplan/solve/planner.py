@@ -1,12 +1,11 @@
 """From a config and a trace to a plan."""
 
 import math
-from typing import Literal
 
 from shardplan.cost.estimate import estimate
 from shardplan.errors import InputError, NoPlanFitsError
 from shardplan.plan import FORMAT_VERSION, Plan
-from shardplan.plan.model import Baseline, MeshSpec, Solver, Source
+from shardplan.plan.model import Baseline, MeshSpec, Solver, SolverStatus, Source
 from shardplan.plan.names import Lookup
 from shardplan.plan.versions import installed_versions
 from shardplan.program.axes import context_axes, expert_axes
@@ -24,12 +23,11 @@ from shardplan.solve.baselines import Tuned
 from shardplan.solve.choice import Choice
 from shardplan.solve.lottery import draw
 from shardplan.solve.pins import Pins, resolve_pins
-from shardplan.solve.search import Progress
+from shardplan.solve.search import Progress, evenly_shared_s
 from shardplan.solve.setting import Priced, Setting
 from shardplan.solve.shortfall import shortfall
 from shardplan.spmd.layout import group_size
 
-Status = Literal["optimal", "effort_limit", "recipe", "random"]
 _OPTIMAL_GAP = 0.01
 _CLEARLY_BETTER = 1.01
 
@@ -40,7 +38,7 @@ def solve(
     progress: Progress = lambda _: None,
     earlier: Plan | None = None,
 ) -> Plan:
-    config, pins = setting.config, pins_of(setting)
+    pins = pins_of(setting)
     if source.random_seed is not None:
         drawn = draw(setting, pins, source.random_seed)
         return write_down(setting, drawn, source, Solver(status="random", gap=1))
@@ -49,16 +47,31 @@ def solve(
     choice.search()
     best, tuned = choice.best, choice.tuned
     if best is None or not best.fits:
-        raise NoPlanFitsError(shortfall(setting, choice))
+        raise NoPlanFitsError(" ".join([shortfall(setting, choice), *choice.notes]))
     if earlier and (kept := _repriced(setting, earlier, pins)):
         rival = min((t.priced.seconds for t in tuned.values() if t.priced.fits), default=math.inf)
         if kept.seconds <= min(best.seconds * _CLEARLY_BETTER, max(rival, best.seconds)):
             best = kept
-    gap = min(max(1 - choice.bound / best.seconds, 0), 1)
-    status: Status = (
-        "recipe" if config.recipe else "optimal" if gap <= _OPTIMAL_GAP else "effort_limit"
-    )
-    return write_down(setting, best, source, Solver(status=status, gap=round(gap, 4)), tuned)
+    return write_down(setting, best, source, _outcome(setting, choice, best), tuned)
+
+
+def _outcome(setting: Setting, choice: Choice, best: Priced) -> Solver:
+    bound = choice.bound
+    # The bound is on the solver's model of the simulator. A plan well below it refutes it.
+    is_refuted = bound > best.seconds * (1 + _OPTIMAL_GAP)
+    if is_refuted:
+        bound = evenly_shared_s(setting)
+    gap = round(min(max(1 - bound / best.seconds, 0), 1), 4)
+    status: SolverStatus
+    if setting.config.recipe:
+        status = "recipe"
+    elif is_refuted:
+        status = "unproven"
+    elif gap <= _OPTIMAL_GAP:
+        status = "optimal"
+    else:
+        status = "effort_limit" if choice.exhausted else "unproven"
+    return Solver(status=status, gap=gap, notes=choice.notes)
 
 
 def _repriced(setting: Setting, earlier: Plan, pins: Pins) -> Priced | None:

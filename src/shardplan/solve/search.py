@@ -67,10 +67,16 @@ def refinements(mesh: Mesh, node: int) -> list[Mesh]:
     return [(outer // n, n, inner) for n in dict.fromkeys(chosen) if inner > 1]
 
 
+def evenly_shared_s(setting: Setting) -> float:
+    """The time of a step in which every op is shared out perfectly, and nothing else is done."""
+    factored, pricer = setting.factorings.on((1,)), setting.pricer((1,), 1)
+    whole = [factored.signatures[i].strategy({}) for i in sorted(factored.training_nodes)]
+    return sum(pricer.op(strategy).seconds for strategy in whole) / setting.config.cluster.devices
+
+
 class Search:
     def __init__(self, setting: Setting, pins: Pins, progress: Progress) -> None:
         self._setting, self._pins, self._progress = setting, pins, progress
-        self._limit = setting.config.cluster.memory_limit
         self._effort, self._spent = setting.config.search.effort, 0.0
         self.best: Priced | None = None
         self.bound = math.inf
@@ -155,10 +161,10 @@ class Search:
                 yield self._evenly_shared_s
                 return
             self._spent += _EFFORT_PER_STRATEGY * sum(map(len, space.strategies.values()))
-            if least_memory(space) > self._limit:
+            if least_memory(space) > space.pricer.memory_limit:
                 yield from climb(ladder[1:]) if ladder[1:] else [math.inf]
                 return
-            bounds = Bounds(space, self._to_beat, self._limit)
+            bounds = Bounds(space, self._to_beat, space.pricer.memory_limit)
             self._spent += bounds.effort
             if ladder[1:]:
                 heapq.heappush(waiting, (bounds.seconds, next(order), climb(ladder[1:])))
@@ -183,11 +189,8 @@ class Search:
 
     @cached_property
     def _evenly_shared_s(self) -> float:
-        """A bound for meshes that were never looked at: every op, shared out perfectly."""
-        cluster, setting = self._setting.config.cluster, self._setting
-        factored, pricer = setting.factorings.on((1,)), setting.pricer((1,), 1)
-        whole = [factored.signatures[i].strategy({}) for i in sorted(factored.training_nodes)]
-        return sum(pricer.op(strategy).seconds for strategy in whole) / cluster.devices
+        """A bound for meshes that were never looked at."""
+        return evenly_shared_s(self._setting)
 
     def _examine(self, bounds: Bounds) -> Iterator[float]:
         """Offers a space's best plans, and yields better bounds, each at more cost."""
@@ -201,7 +204,7 @@ class Search:
             if not self._can_afford(pruned.size):
                 return
             if model := self._model(bounds, pruned):
-                for bound in self._solve(model, reach):
+                for bound in self._solve(model, bounds.space.pricer.memory_limit, reach):
                     yield min(bound, reach)
             else:
                 yield reach
@@ -231,25 +234,27 @@ class Search:
             return None
         return Model(bounds.space, pruned, bounds.seconds, self._setting.host_limit)
 
-    def _solve(self, model: Model, reach: float) -> Iterator[float]:
-        problem = model.problem(self._limit)
+    def _solve(self, model: Model, limit: int, reach: float) -> Iterator[float]:
+        problem = model.problem(limit)
         relaxed = self._charged(relax(problem))
         # A plan that is likely to win is made at once, since it narrows all that follows.
         if relaxed.bound * _CLEAR_LEAD > min(reach, self._cutoff):
             yield relaxed.bound
         rounded = self._rounded(model, problem, relaxed)
         if rounded:
-            self._fit(model, rounded, relaxed)
+            self._fit(model, limit, rounded, relaxed)
         yield relaxed.bound
         cutoff = min(reach, self._cutoff, rounded.seconds * (1 - TOLERANCE) if rounded else reach)
         if relaxed.bound < cutoff:
             narrowed = problem.without(relaxed.ruled_out(cutoff))
             if len(narrowed.numbers) > MOST_VARIABLES * max(self._effort, 1):
+                self.exhausted = True
                 return
             effort = min(self._effort_left, _EFFORT_PER_PROOF * max(self._effort, 1))
             exact = self._charged(solve_exactly(narrowed, effort, cutoff))
             if exact.values:
-                self._fit(model, model.outcome(exact.values), relaxed, exact)
+                self._fit(model, limit, model.outcome(exact.values), relaxed, exact)
+            self.exhausted |= exact.effort >= effort
             yield min(exact.bound, cutoff)
 
     def _rounded(self, model: Model, problem: Problem, relaxed: Answer) -> Outcome | None:
@@ -258,15 +263,20 @@ class Search:
         return model.outcome(exact.values) if exact.values else None
 
     def _fit(
-        self, model: Model, outcome: Outcome, relaxed: Answer, exact: Answer | None = None
+        self,
+        model: Model,
+        limit: float,
+        outcome: Outcome,
+        relaxed: Answer,
+        exact: Answer | None = None,
     ) -> None:
         """Offers a plan. Then moves the model's limit by what it misjudged, until the simulator's
         peak just fits."""
-        limit, too_much, margin = float(self._limit), math.inf, _MARGIN * self._limit
+        too_much, margin = math.inf, _MARGIN * limit
         for _ in range(_CORRECTIONS):
             priced = self._setting.price(outcome.decisions)
             self.offer(priced)
-            spare = self._limit - priced.peak
+            spare = -priced.excess
             if not priced.fits:
                 if priced.seconds >= self._to_beat:
                     return

@@ -55,7 +55,7 @@ def _stage_by_stage(setting: Setting, model: Model, cut: Decisions) -> Priced | 
         if best and best.fits and not _pays_for_memory(best, first):
             break
         if found := _solve_group(setting, model, cut, group, best):
-            fitted = [_fits(setting, each, group) for each in (best, found) if each]
+            fitted = [_fits(each, group) for each in (best, found) if each]
             if best is None or fitted == [False, True] or found.merit < best.merit:
                 best = found
         elif best is None:
@@ -67,7 +67,8 @@ def _solve_group(
     setting: Setting, model: Model, cut: Decisions, group: range, earlier: Priced | None
 ) -> Priced | None:
     """Stages from this group on take its solution."""
-    portions, allowed = portions_of(lower(cut)), setting.config.cluster.memory_limit
+    portions = portions_of(lower(cut))
+    allowed = setting.pricer(cut.mesh, cut.micro_batches).memory_limit
     stages = Stages(portions, [portions[rank] for rank in sorted({group[0], group[-1]})])
     limit, found = float(allowed - _held_sends(setting, cut, group)), None
     for attempt in range(1, _CORRECTIONS + 1):
@@ -79,7 +80,7 @@ def _solve_group(
         found = setting.price(
             _spliced(earlier.decisions, decisions, group[0]) if earlier else decisions
         )
-        if (excess := _peak(found, group) - allowed) <= 0:
+        if (excess := _peak(found, group) - found.limit) <= 0:
             break
         limit = min(limit, outcome.peak) - attempt * (excess + _MARGIN * allowed)
     return found
@@ -101,8 +102,8 @@ def _peak(priced: Priced, group: range) -> int:
     return max(priced.simulation.replays[rank].peak.peak for rank in group)
 
 
-def _fits(setting: Setting, priced: Priced, group: range) -> bool:
-    return _peak(priced, group) <= setting.config.cluster.memory_limit
+def _fits(priced: Priced, group: range) -> bool:
+    return _peak(priced, group) <= priced.limit
 
 
 def _pays_for_memory(priced: Priced, first: int) -> bool:

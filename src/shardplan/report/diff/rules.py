@@ -149,7 +149,7 @@ def fitted(plan: Plan) -> bool:
 
 
 def _headroom(old: Plan | None, new: Plan | None, threshold: Threshold) -> Breach | None:
-    if new is None or not _is_short_of(threshold.of(new.config.cluster.memory_limit), old, new):
+    if new is None or not _is_short_of(threshold.of(figures.memory_limit(new)), old, new):
         return None
     return Breach(
         f"headroom is under {threshold}: {facts.memory_headline(new)}", _blame_memory(old, new)
