@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardplan.compat.pinned import precisions
 from shardplan.errors import InputError
 from shardplan.graph.ir import Graph
 from shardplan.jobs.dropout import NoDropout, is_users, without_dropout
@@ -27,6 +28,7 @@ from shardplan.runtime.compare import (
     with_equal_counts,
 )
 from shardplan.runtime.ranks import Ranks
+from shardplan.solve.repricing import up_to_date
 from shardplan.trace.stand_ins import stored_dtype
 from shardplan.trace.trees import map_tree
 
@@ -50,6 +52,7 @@ def verify(plan: Plan, source: ModelSource, seed: int = 0) -> dict[str, Any]:
     ranks = ranks_for(plan)
     built = _build(source, seed)
     traced = trace_as_planned(built, plan, source.loss)
+    plan = up_to_date(plan, traced)
     steady = without_dropout(traced)
     model = shard(built, plan, steady, source.loss)
     batch = source.make_batch(plan.config.batch.global_size, plan.config.batch.seq_len, seed)
@@ -108,8 +111,9 @@ def _reference_checks(
 
     def reference(precision: str) -> Results:
         model = _build(source, seed).to(device)
-        for weight in model.parameters():
-            weight.data = weight.data.to(stored_dtype(weight.dtype, precision))
+        precision_of = precisions(model, precision)
+        for name, weight in model.named_parameters():
+            weight.data = weight.data.to(stored_dtype(weight.dtype, precision_of[name]))
         return unsharded_step(model, batches, source.loss, precision)
 
     expected, precision = reference("fp32"), source.config.train.precision
