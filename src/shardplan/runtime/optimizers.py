@@ -32,7 +32,7 @@ _UNSUPPORTED = torch.optim.LBFGS, torch.optim.SparseAdam
 _meshes: WeakSet[DeviceMesh] = WeakSet()
 
 
-def note_replacement(old: Tensor, new: Any) -> None:
+def note_replacement(old: Tensor, new: Any = None) -> None:
     setattr(old, _REPLACED, True)
     if new is not None:
         setattr(new, _SHARDED, True)
