@@ -1,14 +1,17 @@
 """Dequantises fp8 and MXFP4 releases as they are read. Training then goes on in full precision."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardplan.checkpoint import hub
 from shardplan.checkpoint.lazy import LazyTensor, Part, whole_part, with_span
-from shardplan.checkpoint.rearranging import permuted
+from shardplan.checkpoint.rearranging import permuted, reshaped
 from shardplan.errors import InputError
 
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -21,13 +24,38 @@ _ACTIVATION_SCALES = (".activation_scale", ".input_scale", ".input_scale_ub")
 _ADVICE = "Only fp8 and MXFP4 weights can be dequantised. Use the model's unquantised release."
 
 
+def read_config(path: Path) -> dict[str, Any] | None:
+    """The `quantization_config` in a model's config.json, if there is one."""
+    if not path.is_file():
+        return None
+    try:
+        config = json.loads(path.read_bytes())
+        text_config = config.get("text_config") or {}
+        return config.get("quantization_config") or text_config.get("quantization_config")
+    except (OSError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is not a model's config ({error!r}).") from None
+
+
+def planning_note(model: str, directory: Path) -> str | None:
+    """What to say of `model.hf` if it is quantised. Its config must be on this machine by now."""
+    path = directory / model
+    if not path.exists():
+        path = hub.cached_folder(model) or path
+    quantization = read_config(path if path.is_file() else path / "config.json")
+    if not quantization:
+        return None
+    if reason := unreadable(quantization):
+        return f"The plan is for the model, but its weights will not load: {model} is {reason}"
+    return f"{model} is quantised. It is planned unquantised, and dequantised as it loads."
+
+
 def unreadable(quantization: Mapping[str, Any] | None) -> str | None:
     """Why weights with this `quantization_config` cannot be loaded, if they cannot."""
     if not quantization:
         return None
     method = str(quantization.get("quant_method", "an unnamed method"))
-    is_fp8 = "fp8" in method or quantization.get("format") == "float-quantized"
-    if is_fp8 or method == "mxfp4":
+    kind = quantization.get("format") or quantization.get("quant_algo")
+    if "fp8" in method or method == "mxfp4" or kind in ("float-quantized", "FP8"):
         return None
     return f"quantised with {method}. {_ADVICE}"
 
@@ -36,18 +64,24 @@ def dequantized(
     stored: Mapping[str, LazyTensor], quantization: Mapping[str, Any] | None
 ) -> dict[str, LazyTensor]:
     """The tensors with each quantised one and its scales in the place of the weight they encode."""
-    block = _declared_block(quantization or {})
+    quantization = quantization or {}
+    block = _declared_block(quantization)
     tensors = dict(stored)
     for name, tensor in stored.items():
         stem = name.removesuffix("blocks")
         if stem != name and tensor.dtype == torch.uint8 and f"{stem}scales" in stored:
             del tensors[name]
             tensors[stem[:-1]] = _mxfp4(name, tensor, tensors.pop(f"{stem}scales"))
-        elif tensor.dtype in _FP8 and "scale" not in name.rpartition(".")[2]:
-            scales = tensors.pop(_scales_name(name, stored))
-            tensors[name] = _Scaled(tensor, scales, _blocks(name, tensor, scales, block))
-            for suffix in _ACTIVATION_SCALES:
-                tensors.pop(name.removesuffix(".weight") + suffix, None)
+            continue
+        if tensor.dtype == torch.int8 and quantization.get("quant_method") == "fp8":
+            # Some fp8 releases pack their experts two 4-bit floats to a byte.
+            tensor = _Fp4(reshaped(tensor, [*tensor.shape, 1]))
+        elif tensor.dtype not in _FP8 or "scale" in name.rpartition(".")[2]:
+            continue
+        scales = tensors.pop(_scales_name(name, stored))
+        tensors[name] = _Scaled(tensor, scales, _blocks(name, tensor, scales, block))
+        for suffix in _ACTIVATION_SCALES:
+            tensors.pop(name.removesuffix(".weight") + suffix, None)
     return tensors
 
 
@@ -105,6 +139,7 @@ class _Fp4(LazyTensor):
     def read_into(self, target: Tensor, part: Part) -> None:
         first, last = part[-1].start // self._group, math.ceil(part[-1].stop / self._group)
         packed = self._packed.read((*part[:-1], slice(first, last), slice(0, self._group // 2)))
+        packed = packed.view(torch.uint8)
         codes = torch.stack([packed & 0x0F, packed >> 4], -1).flatten(-3)
         magnitudes = torch.tensor(_E2M1, dtype=torch.float32, device="cpu")
         values = torch.cat([magnitudes, -magnitudes])[codes.int()]

@@ -58,6 +58,10 @@ def permuted(source: LazyTensor, dims: list[int]) -> LazyTensor:
     return Rearranged(_permute(as_it_is("", source.shape), dims), {"": source})
 
 
+def reshaped(source: LazyTensor, shape: list[int]) -> LazyTensor:
+    return Rearranged(_reshape(as_it_is("", source.shape), shape), {"": source})
+
+
 class Rearranged(LazyTensor):
     def __init__(self, recipe: Recipe, sources: Mapping[str, LazyTensor]) -> None:
         self._recipe, self._sources = recipe, sources

@@ -17,13 +17,13 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
+from shardplan.jobs.machine import allocator_settings
 from shardplan.jobs.outcome import FOLDER_VARIABLE, Failure, JobFailedError, Outcomes
 from shardplan.jobs.peers import Peers
 from shardplan.jobs.signals import RELAYED, Relay, grace_seconds
 from shardplan.jobs.topology import Topology
 
 _RANK = "--no-python", sys.executable, "-u", "-P", "-m", "shardplan.jobs.rank"
-_ALLOCATOR_VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"
 _STOP_AT_ONCE = signal.SIGINT, signal.SIGHUP, signal.SIGQUIT
 
 
@@ -91,10 +91,7 @@ def _failure(error: Exception, topology: Topology, outcomes: Outcomes) -> Failur
 
 
 def _defaults(topology: Topology) -> dict[str, str]:
-    defaults = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "10"}
-    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
-        # Plans fill the memory, and leave little room for the allocator to fragment it.
-        defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    defaults = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "10", **allocator_settings()}
     if topology.ranks_per_node > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     if topology.is_on_loopback and "lo" in dict(socket.if_nameindex()).values():

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 import torch
 import torch.distributed as dist
 
+from shardplan.checkpoint.quantized import unreadable
 from shardplan.errors import InputError
 from shardplan.jobs.data import synthetic_batches, text_batches
 from shardplan.jobs.machine import LARGEST_WHOLE_MODEL, weight_bytes
@@ -35,6 +36,8 @@ def run(
         # The plan has no say in this, so that a seed gives the same weights under every plan.
         in_shards = weight_bytes(plan) > LARGEST_WHOLE_MODEL
         if weights and source.quantization:
+            if reason := unreadable(source.quantization):
+                raise InputError(f"{weights} is {reason}")
             in_shards = True  # from_pretrained would keep the weights quantised on a GPU.
         if in_shards:
             model = source.build_meta()

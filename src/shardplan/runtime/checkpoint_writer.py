@@ -6,6 +6,7 @@ writing can run beside the training, and even outlive the process group.
 
 import os
 import pickle
+import resource
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ from shardplan.runtime.agreement import gathered, together
 from shardplan.runtime.ranks import Ranks
 
 _POLL_S = 0.05
+_SPARE_FILES = 512
 _DEFAULT_TIMEOUT_S = 1800
 
 
@@ -206,9 +208,18 @@ def gathered_on_first(ranks: Ranks, own: Any) -> list[Any]:
     """On rank 0 each rank's object, and on the others nothing."""
     if ranks.world_size == 1:
         return [own]
+    if dist.get_rank() == 0:
+        _allow_open_files(2 * ranks.world_size + _SPARE_FILES)
     everyones = [None] * ranks.world_size if dist.get_rank() == 0 else None
     dist.gather_object(own, everyones, dst=0, group=ranks.host_group)
     return everyones or []
+
+
+def _allow_open_files(count: int) -> None:
+    """Gathering opens a socket to each rank, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def _scattered(ranks: Ranks, objects: list[Any]) -> Any:

@@ -7,7 +7,6 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,7 +64,7 @@ def find_tensors(location: Path, label: str) -> dict[str, LazyTensor]:
         raise InputError(f"weights: there is no file or folder {label}.")
     if location.is_dir():
         location /= _entry_file(location, label)
-    quantization = _quantization_config(location.parent / "config.json")
+    quantization = quantized.read_config(location.parent / "config.json")
     paths = [location]
     if location.suffix == ".json":
         paths = [location.parent / name for name in _listed_files(location)]
@@ -90,17 +89,6 @@ def _entry_file(folder: Path, label: str) -> str:
         f"{label} has neither {SINGLE_FILE} nor {INDEX_FILE}. Write them with "
         "save_pretrained or `shardplan export`; resume a checkpoint with shardplan.load."
     )
-
-
-def _quantization_config(path: Path) -> dict[str, Any] | None:
-    if not path.is_file():
-        return None
-    try:
-        config = json.loads(path.read_bytes())
-        text_config = config.get("text_config") or {}
-        return config.get("quantization_config") or text_config.get("quantization_config")
-    except (OSError, ValueError, AttributeError) as error:
-        raise InputError(f"{path} is not a model's config ({error!r}).") from None
 
 
 def _listed_files(index: Path) -> list[str]:
