@@ -73,11 +73,11 @@ def main():
     with torch.no_grad():
         loss = model(**collate(held_out[shard.rank :: shard.num_replicas])).loss
 
-    shardplan.save(args.output / "checkpoint", model, optimizer)  # trainer.save_model()
+    # trainer.save_model()
+    shardplan.save(args.output / "checkpoint", model, optimizer, tokenizer=tokenizer)
     if is_first:
         print(f"held-out loss {loss.item():.4f}")
         shardplan.export(args.output / "checkpoint", args.output / "model")
-        tokenizer.save_pretrained(args.output / "model")
     dist.destroy_process_group()
 
 

@@ -10,6 +10,10 @@
 #
 # --nodes and --gpus-per-node must be the plan's. Slurm starts one task on each node, and that
 # task starts the node's ranks. The node's number, the address and the port come from Slurm.
+#
+# A script that saves when it gets a signal can be warned before the time limit, as with
+# `sbatch --signal=USR1@600`. After SIGTERM it has SHARDPLAN_GRACE seconds (300 by default), if
+# Slurm waits that long. See docs/checkpoints.md.
 set -euo pipefail
 
 exec srun --kill-on-bad-exit=1 shardplan apply "$@"
