@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardplan.checkpoint.lazy import part_shape
 from shardplan.compat.meta_models import forget_loaded_values, loaded_value
@@ -17,11 +17,14 @@ from shardplan.errors import InputError
 from shardplan.runtime import provenance
 from shardplan.runtime.adapters import check_meta_adapters
 from shardplan.runtime.agreement import first_disagreement, gathered, together
+from shardplan.runtime.clipping import clip_across_stages
 from shardplan.runtime.downloads import local_weights
 from shardplan.runtime.initialize import Initializer, tensors_hidden
 from shardplan.runtime.optimizers import note_replacement
 from shardplan.runtime.pretrained import Pretrained
 from shardplan.runtime.ranks import Ranks
+from shardplan.runtime.sharded_tensor import sharded_parameter
+from shardplan.runtime.state_dicts import guard_state_dicts
 from shardplan.spmd.layout import Axes
 from shardplan.trace.stand_ins import stored_dtype
 
@@ -41,7 +44,7 @@ class Absent:
         stand_in = nn.Parameter(torch.empty_like(original, device="meta"), original.requires_grad)
         self.names.update(names)
         self._stand_ins.append((places, stand_in))
-        note_replacement(original, None)
+        note_replacement(original)
         _assign(places, None)
 
     @contextmanager
@@ -125,6 +128,9 @@ def materialize(
         else:
             entry.original.data = values[name]
     forget_loaded_values(model)
+    guard_state_dicts(model, absent.names, ranks)
+    if ranks.stages > 1:
+        clip_across_stages(model)
     return absent
 
 
@@ -231,14 +237,10 @@ def replace_parameter(
     for dim, axes in enumerate(stored):
         for axis in axes:
             placements[axis] = Shard(dim)
-    stride = torch.empty(parameter.shape, device="meta").stride()
-    tensor = DTensor.from_local(
-        shard, ranks.device_mesh, placements, shape=parameter.shape, stride=stride
-    )
-    replacement = nn.Parameter(tensor, parameter.requires_grad)
+    replacement = sharded_parameter(shard, parameter, placements, ranks)
     vars(replacement).update(vars(parameter))
     _assign(places, replacement)
-    note_replacement(parameter, replacement)
+    note_replacement(parameter)
 
 
 def _from_first_rank(entry: _Entry, ranks: Ranks) -> Tensor:
