@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SCRIPT := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python
 
-.PHONY: demo test lint format schema plans gate zoo fuzz accuracy sweep op-table bench schedules speed split-memory training
+.PHONY: gpu demo test lint format schema plans gate zoo fuzz accuracy sweep op-table bench schedules speed split-memory training
 
 demo: $(INSTALLED)
 	$(BIN)/shardplan plan configs/llama3-8b-64xh100.toml -o out/llama3-8b-64xh100.json
@@ -31,6 +31,7 @@ zoo: $(INSTALLED)
 
 fuzz: $(INSTALLED)
 	DRAWS=1000 $(SCRIPT) -m pytest tests/test_random_graphs.py
+	DRAWS=500 $(SCRIPT) -m pytest tests/test_habits.py
 
 accuracy: $(INSTALLED)
 	$(SCRIPT) benchmarks/op_accuracy.py
@@ -43,6 +44,15 @@ accuracy: $(INSTALLED)
 speed: $(INSTALLED)
 	$(SCRIPT) benchmarks/step_speed.py
 	$(SCRIPT) benchmarks/slow_link.py
+
+# A GPU machine may have no network, so a Python that already has what is needed is used as it is.
+HAS_GPU := 'import ortools, pytest, shardplan.cli.main, torch, transformers; assert torch.cuda.is_available()'
+gpu:
+	if PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -c $(HAS_GPU) 2> /dev/null; then \
+		$(PYTHON) benchmarks/gpu_report.py; \
+	else \
+		$(MAKE) $(INSTALLED) && $(SCRIPT) benchmarks/gpu_report.py; \
+	fi
 
 bench: $(INSTALLED)
 	$(SCRIPT) benchmarks/planning.py $(ONLY)

@@ -67,6 +67,19 @@ def raise_faults():
         raise RuntimeError(faults)
 
 
+@contextmanager
+def collected_faults():
+    """Races are added to the yielded list when the block ends, and nothing is raised."""
+    faults = []
+    library().set_raises_faults(False)
+    try:
+        yield faults
+    finally:
+        streams.synchronize()
+        faults += library().take_faults().decode().splitlines()
+        library().set_raises_faults(True)
+
+
 def devices_used():
     """The GPUs on which this process has allocated, and so holds a context."""
     return [index for index in range(_DEVICES) if library().get_devices_used() >> index & 1]

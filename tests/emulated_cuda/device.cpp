@@ -167,6 +167,7 @@ long get_allocated_bytes() { return allocated_bytes; }
 long get_peak_bytes() { return peak_bytes; }
 void reset_peak() { peak_bytes = allocated_bytes; }
 long get_devices_used() { return devices_used; }
+void set_raises_faults(long raises) { raises_faults = raises; }
 const char* take_faults() { return take_lines(faults); }
 const char* take_host_syncs() { return take_lines(host_syncs); }
 

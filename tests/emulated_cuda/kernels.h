@@ -149,6 +149,7 @@ class Launch {
       sync_cause_ = name_;
     if (!sync_cause_.empty()) host_waits_for(clock_of(current_stream), sync_cause_);
     // A fault found while freeing memory cannot be raised there, so the next kernel raises it.
+    if (!raises_faults) return;
     auto found = std::exchange(faults, {});
     TORCH_CHECK(found.empty(), found.front());
   }

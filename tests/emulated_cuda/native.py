@@ -31,6 +31,7 @@ _SIGNATURES = {
     "get_peak_bytes": (c_long,),
     "reset_peak": (None,),
     "get_devices_used": (c_long,),
+    "set_raises_faults": (None, c_long),
     "take_faults": (c_char_p,),
     "take_host_syncs": (c_char_p,),
 }

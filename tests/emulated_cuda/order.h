@@ -32,6 +32,7 @@ inline auto& stream_clocks = *new std::map<StreamId, Clock>;
 inline auto& host_clock = *new Clock;
 inline auto& faults = *new std::vector<std::string>;
 inline auto& host_syncs = *new std::vector<std::string>;
+inline bool raises_faults = true;
 inline thread_local StreamId current_stream = 0;
 
 inline void learn(Clock& clock, const Clock& other) {

@@ -4,8 +4,10 @@ So the gradient of a replicated value is partial, and that of a partial value is
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +16,16 @@ from shardplan.graph.sizes import Sizes, evaluate
 from shardplan.program.lower import Convert
 from shardplan.runtime.ranks import Ranks
 from shardplan.spmd.layout import Atoms, Axes, Layout, group_size
-from shardplan.spmd.position import Position
+from shardplan.spmd.position import Position, Rows
 from shardplan.spmd.reshard import Step
 
 Change = Callable[[Tensor], Tensor]
 
 
-class Cut(NamedTuple):
-    """How the ranks of a group share out one dim."""
+@dataclass(frozen=True)
+class Cut:
+    """How the ranks of a group share out one dim. What depends on all of their lengths is worked
+    out once, so that a step costs no more for a large group."""
 
     dim: int
     lengths: tuple[int, ...]
@@ -30,30 +34,45 @@ class Cut(NamedTuple):
     @staticmethod
     def of(position: Position, dim: int, size: int, splits: Axes, axes: Axes) -> "Cut":
         """`size` is split over `splits`, and `axes` are the last of those."""
-        lengths = tuple(peer.bounds(size, splits)[1] for peer in position.peers(axes))
-        return Cut(dim, lengths, position.index(axes))
+        # Equal numbers of rows may be shared out differently, so those are not remembered.
+        find = _find_cut.__wrapped__ if isinstance(size, Rows) else _find_cut
+        return find(position, dim, size, splits, axes)
+
+    @cached_property
+    def total(self) -> int:
+        return sum(self.lengths)
+
+    @cached_property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    @cached_property
+    def _own_start(self) -> int:
+        return sum(self.lengths[: self.own])
+
+    @cached_property
+    def _runs(self) -> list[tuple[int, int]]:
+        """Each length, and how many ranks in a row have it."""
+        return [(length, len(list(ranks))) for length, ranks in groupby(self.lengths)]
 
     @property
     def is_even(self) -> bool:
-        return len(set(self.lengths)) == 1
+        return len(self._runs) == 1
 
     def part(self, whole: Tensor) -> Tensor:
-        return whole.narrow(self.dim, sum(self.lengths[: self.own]), self.lengths[self.own])
+        return whole.narrow(self.dim, self._own_start, self.lengths[self.own])
 
     def widened(self, part: Tensor) -> Tensor:
         """`part` in its place among zeros."""
-        whole = part.new_zeros(_resized(part, self.dim, sum(self.lengths)))
+        whole = part.new_zeros(_resized(part, self.dim, self.total))
         self.part(whole).copy_(part)
         return whole
 
-    def padded(self, part: Tensor, dim: int | None = None) -> Tensor:
-        dim = self.dim if dim is None else dim
-        missing = max(self.lengths) - part.shape[dim]
-        return (
-            torch.cat([part, part.new_zeros(_resized(part, dim, missing))], dim)
-            if missing
-            else part
-        )
+    def padded(self, part: Tensor) -> Tensor:
+        missing = self.longest - part.shape[self.dim]
+        if not missing:
+            return part
+        return torch.cat([part, part.new_zeros(_resized(part, self.dim, missing))], self.dim)
 
     def trimmed(self, padded: Tensor) -> Tensor:
         return padded.narrow(self.dim, 0, self.lengths[self.own])
@@ -61,24 +80,39 @@ class Cut(NamedTuple):
     def stacked(self, whole: Tensor) -> Tensor:
         """Every rank's part, padded to one length, along a new first dim."""
         if self.is_even:
-            return whole.unflatten(self.dim, (len(self.lengths), self.lengths[0])).movedim(
-                self.dim, 0
-            )
-        shape = _resized(whole, self.dim, max(self.lengths))
-        stacked = whole.new_zeros((len(self.lengths), *shape))
-        for target, part in zip(
-            self.parts(stacked), whole.split(self.lengths, self.dim), strict=True
-        ):
+            return self._by_rank(whole, len(self.lengths), self.longest)
+        stacked = whole.new_zeros((len(self.lengths), *_resized(whole, self.dim, self.longest)))
+        for part, target in self.matching(whole, stacked):
             target.copy_(part)
         return stacked
-
-    def parts(self, stacked: Tensor) -> list[Tensor]:
-        return [row.narrow(self.dim, 0, n) for row, n in zip(stacked, self.lengths, strict=True)]
 
     def joined(self, stacked: Tensor) -> Tensor:
         if self.is_even:
             return stacked.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
-        return torch.cat(self.parts(stacked), self.dim)
+        whole = stacked.new_empty(_resized(stacked[0], self.dim, self.total))
+        for target, part in self.matching(whole, stacked):
+            target.copy_(part)
+        return whole
+
+    def matching(self, whole: Tensor, stacked: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Views of the same elements in a tensor and in the stack of its padded parts."""
+        if self.is_even:
+            return [(self.stacked(whole), stacked)]
+        pairs, rank, start = [], 0, 0
+        for length, count in self._runs:
+            parts = self._by_rank(whole.narrow(self.dim, start, count * length), count, length)
+            pairs.append((parts, stacked[rank : rank + count].narrow(self.dim + 1, 0, length)))
+            rank, start = rank + count, start + count * length
+        return pairs
+
+    def _by_rank(self, tensor: Tensor, count: int, length: int) -> Tensor:
+        return tensor.unflatten(self.dim, (count, length)).movedim(self.dim, 0)
+
+
+@lru_cache(4096)
+def _find_cut(position: Position, dim: int, size: int, splits: Axes, axes: Axes) -> Cut:
+    lengths = tuple(peer.bounds(size, splits)[1] for peer in position.peers(axes))
+    return Cut(dim, lengths, position.index(axes))
 
 
 def _resized(tensor: Tensor, dim: int, length: int) -> tuple[int, ...]:

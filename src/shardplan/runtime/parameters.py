@@ -32,7 +32,7 @@ class Packing:
                 self.cuts.append(
                     Cut.of(ranks.position, dim, member.shape[dim], stored[dim], bucket.axes)
                 )
-                shape[dim] = max(self.cuts[-1].lengths)
+                shape[dim] = self.cuts[-1].longest
             self.shapes.append(shape)
         self.lengths = [math.prod(shape) for shape in self.shapes]
 
@@ -126,8 +126,8 @@ class Weights:
         if cuts and not recuts:
             cut = cuts[index]
             shape = [*source.shape[1:]]
-            shape[cut.dim] = sum(cut.lengths)
-            for target, part in matching(cut, self._target(index, shape), source):
+            shape[cut.dim] = cut.total
+            for target, part in cut.matching(self._target(index, shape), source):
                 target.copy_(part)
         else:
             self._target(index, source.shape).copy_(source)
@@ -149,8 +149,4 @@ class Weights:
         self._ready = False
 
 
-def matching(cut: Cut, whole: Tensor, stacked: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Views of the same elements in a tensor and in the stack of its padded parts."""
-    if cut.is_even:
-        return [(cut.stacked(whole), stacked)]
-    return list(zip(whole.split(cut.lengths, cut.dim), cut.parts(stacked), strict=True))
+matching = Cut.matching
