@@ -58,7 +58,7 @@ def chunked(graph: Graph, chunks: int) -> Graph | None:
 def useful_chunks(graph: Graph) -> int:
     """Enough to make a chunk's logits about as small as the head's input."""
     shapes = [head.linear.op.shape("weight") for head in _heads(loss_only(graph)).values()]
-    ratios = [n // k for n, k in shapes if isinstance(n, int) and isinstance(k, int)]
+    ratios = [n // k for n, k in shapes if isinstance(n, int) and isinstance(k, int) and k]
     return min(max([1, *ratios]), _MOST_CHUNKS)
 
 

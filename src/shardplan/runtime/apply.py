@@ -5,9 +5,11 @@ import os
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -15,18 +17,18 @@ from shardplan.errors import InputError, StalePlanError, TraceError
 from shardplan.models import load_loss
 from shardplan.plan import Plan, read_plan
 from shardplan.plan.names import Lookup
-from shardplan.program.staleness import first_difference, parameter_difference
+from shardplan.program.staleness import changed_modules, first_difference, parameter_difference
 from shardplan.program.upgrade import upgrade_note
 from shardplan.runtime.agreement import first_disagreement, together
 from shardplan.runtime.engine import Engine
-from shardplan.runtime.guards import Snapshot
 from shardplan.runtime.host import HostMemory
 from shardplan.runtime.materialize import materialize
 from shardplan.runtime.model import ShardedModel, sharded_class
 from shardplan.runtime.parking import offload_state_of
-from shardplan.runtime.ranks import Ranks, join
+from shardplan.runtime.ranks import Ranks, cpu_notice, join
 from shardplan.runtime.readback import checksums
 from shardplan.trace.inputs import Inputs
+from shardplan.trace.reads import Reads
 from shardplan.trace.tracer import LossFunction, Trace, trace
 
 PLAN_VARIABLE = "SHARDPLAN_PLAN"
@@ -56,7 +58,10 @@ def apply(
     if not path:
         raise InputError("Pass the plan's path, or launch with `shardplan apply PLAN -- SCRIPT`.")
     loaded = _agreed_plan(Path(path))
-    with together(ranks_for(loaded)):
+    ranks = ranks_for(loaded)
+    if notice := cpu_notice(loaded.config.cluster, ranks):
+        warnings.warn(notice, stacklevel=2)
+    with together(ranks):
         loss = load_loss(loaded.config, config_directory(loaded, path))
         traced = trace_as_planned(model, loaded, loss)
     return shard(model, loaded, traced, loss, weights=weights, fresh=fresh)
@@ -95,16 +100,9 @@ def trace_as_planned(model: nn.Module, plan: Plan, loss: LossFunction | None) ->
     for name, parameter in model.named_parameters():
         entry = entries.get(name)
         _refuse_if(parameter_difference(entry, name, parameter.shape, parameter.requires_grad))
-    config = plan.config
     try:
-        with _in_train_mode(model):
-            traced = trace(
-                model,
-                Inputs.from_json(plan.graph.inputs, plan.graph.sizes),
-                precision=config.train.precision,
-                loss=loss,
-                on_cuda=not config.cluster.is_cpu,
-            )
+        with _keeping_modes(model), torch.enable_grad():
+            traced = _trace_in_planned_modes(model, plan, loss)
     except TraceError as error:
         raise StalePlanError(f"The model is not the planned one, which traced. {error}") from error
     _refuse_if(first_difference(plan, traced.graph))
@@ -112,6 +110,38 @@ def trace_as_planned(model: nn.Module, plan: Plan, loss: LossFunction | None) ->
     if note and (not dist.is_initialized() or dist.get_rank() == 0):
         warnings.warn(note, stacklevel=3)
     return traced
+
+
+def _trace_in_planned_modes(model: nn.Module, plan: Plan, loss: LossFunction | None) -> Trace:
+    """A plan is for train mode, except in the modules that its transform put in eval mode. The
+    script's model may be in any mode, as `from_pretrained` leaves all of it in eval mode."""
+    attempt = partial(
+        trace,
+        model,
+        Inputs.from_json(plan.graph.inputs, plan.graph.sizes),
+        precision=plan.config.train.precision,
+        loss=loss,
+        on_cuda=not plan.config.cluster.is_cpu,
+        with_reads=True,
+    )
+    resting = {path: module for path, module in model.named_modules() if not module.training}
+    if model.training and resting and not first_difference(plan, (traced := attempt()).graph):
+        return traced
+    model.train()
+    traced = attempt()
+    if not first_difference(plan, traced.graph):
+        return traced
+    suspects = [resting[path] for path in changed_modules(plan, traced.graph) if path in resting]
+    for module in suspects:
+        module.training = False
+    if suspects and not first_difference(plan, (again := attempt()).graph):
+        return again
+    return traced
+
+
+def _left_in_eval_mode(model: nn.Module) -> Collection[str]:
+    """For a trace that was made for planning, which does not record it."""
+    return Reads.of(model).in_eval_mode if model.training else ()
 
 
 def shard(
@@ -146,7 +176,11 @@ def shard(
             offload_state_of(model.get_parameter(name), host)
     model.__class__ = cast(Any, sharded_class(cast(Any, type(model))))
     model._shardplan = cast(Any, engine)
-    model._as_sharded = cast(Any, Snapshot(model))
+    in_eval_mode = traced.reads.in_eval_mode if traced.reads else _left_in_eval_mode(model)
+    with _keeping_modes(model), torch.enable_grad():
+        for path, module in model.named_modules():
+            module.training = path not in in_eval_mode
+        engine.start_watching()
     return cast(ShardedModel, model)
 
 
@@ -174,9 +208,8 @@ def _refuse_if(difference: str | None) -> None:
 
 
 @contextmanager
-def _in_train_mode(model: nn.Module) -> Iterator[None]:
+def _keeping_modes(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    model.train()
     try:
         yield
     finally:

@@ -3,26 +3,38 @@
 A fault that one rank finds is raised on every rank, so that none is left waiting.
 """
 
+import inspect
+import operator
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from shardplan.errors import InputError
 from shardplan.graph.sizes import BATCH
-from shardplan.runtime.agreement import HEADER_LENGTH, exchange, gathered
+from shardplan.runtime.agreement import HEADER_LENGTH, gathered, summarize
 from shardplan.runtime.ranks import Ranks
 from shardplan.runtime.readback import read_together, sample_of
 from shardplan.spmd.layout import Axes, group_size
 from shardplan.trace.inputs import Inputs, Placeholder
 from shardplan.trace.trees import map_tree, tree_leaves
 
-_MOST_LENGTHS = HEADER_LENGTH - 5
+_MOST_LENGTHS = HEADER_LENGTH - 7
+"""Any further lengths must be equal on all ranks."""
+_MASK = "attention_mask"
 _PADDING = {"labels": -100, "attention_mask": 0, "decoder_attention_mask": 0, "position_ids": 0}
 _PADDING |= {"input_ids": 0, "decoder_input_ids": 0, "token_type_ids": 0}
+_DIFFERENT_BATCHES = (
+    "Ranks that share a data shard were given different batches. Build the sampler from "
+    "model.data_shard.rank and .num_replicas, not from the global rank, and seed any random "
+    "augmentation by model.data_shard.rank."
+)
+_IS_NOT_ONES = "The mask is not all ones."
 _IS_PADDED = (
     "The batch has padding, but the plan was made for batches without. Set "
     'batch.masking = "padded" and plan again.'
@@ -44,6 +56,15 @@ class Batch:
     shares: list[int]
     """How many rows each data rank has."""
     seed: int
+    usable: int = 1
+    """A bit for each of the model's traces that is usable on all ranks."""
+
+
+class Usable(NamedTuple):
+    slots: int
+    """A bit for each of the model's traces that is usable on this rank."""
+    settings: object
+    """The values that those traces take from the model. The ranks must have the same."""
 
 
 @dataclass(frozen=True)
@@ -52,77 +73,134 @@ class BatchRules:
     data_axes: Axes
     ranks: Ranks
     pad_token: int
+    declared: Mapping[str, inspect.Parameter]
+    """The arguments of `forward`."""
+
+    @staticmethod
+    def of(model: nn.Module, planned: Inputs, data_axes: Axes, ranks: Ranks) -> "BatchRules":
+        pad_token = getattr(getattr(model, "config", None), "pad_token_id", None) or 0
+        declared = inspect.signature(model.forward).parameters
+        return BatchRules(planned, data_axes, ranks, pad_token, declared)
 
     def agree(
-        self, given: Mapping[str, Any], most_rows: int, mode: object, problem: str | None
+        self,
+        given: Mapping[str, Any],
+        most_rows: int,
+        mode: object,
+        problem: str | None,
+        find_usable: Callable[[dict[str, Any]], Usable],
     ) -> Batch:
         """`mode` is whatever else must be the same on all ranks, and `problem` a fault that this
         rank has already found."""
-        lengths, arguments, tensors = dict[str, int](), {}, {}
-        mask, positions = given.get("attention_mask"), given.get("position_ids")
+        lengths, arguments, tensors, usable = dict[str, int](), {}, {}, Usable(0, None)
         try:
-            given = self._without_idle_masks(given)
+            given = self._in_order(given)
             tensors = tree_leaves(given, Tensor)
             arguments = self._describe(given, lengths, most_rows)
+            usable = find_usable(arguments)
         except InputError as error:
             problem = str(error)
         rows = lengths.pop(BATCH, 0)
-        names = sorted(lengths)[:_MOST_LENGTHS]
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        shared = self.ranks.world_size > group_size(self.ranks.mesh, self.data_axes)
+        names, surplus = sorted(lengths)[:_MOST_LENGTHS], sorted(lengths.items())[_MOST_LENGTHS:]
         placeholders = tree_leaves(arguments, Placeholder)
         # An input that has no rows is taken to be the same everywhere, so it has to be.
         common = {path: tensors[path] for path, each in placeholders.items() if not each.is_batched}
-        samples = {path: sample_of(t) for path, t in (tensors if shared else common).items()}
-        faults = self._masking_faults(mask, positions)
-        values = read_together(samples | faults)
-        problem = next((message for message in faults if any(values[message])), problem)
-        sums = {path: zlib.crc32(values[path]) for path in samples}
-        form = zlib.crc32(repr((arguments, mode, [sums[path] for path in common])).encode())
-        content = zlib.crc32(repr(sums).encode())
-        header = [bool(problem), form, seed, rows, content, *(lengths[name] for name in names)]
-        table = exchange(self.ranks, header)
-        if table[:, 0].any() or (table[:, 1] != form).any():
+        is_shared = self.ranks.world_size > self._replicas
+        sums, flags = self._read(tensors if is_shared else common, given)
+        problem = next((fault for fault in (_IS_PADDED, _IS_PACKED) if fault in flags), problem)
+        form = _hash(arguments, mode, surplus, [sums[path] for path in common])
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        header = [bool(problem), form, seed if dist.get_rank() == 0 else None, usable.slots]
+        header += [_hash(usable.settings), _IS_NOT_ONES in flags, rows]
+        header += [lengths[name] if rows else None for name in names]
+        summary = summarize(self.ranks, header, addend=self._cancelling(rows, sums, lengths))
+        faults, forms, seeds, slots, settings, masks, counts, *spans = zip(
+            summary.least, summary.most, strict=True
+        )
+        if max(faults) or len(set(forms)) > 1:
             raise InputError(self._first_problem(problem, f"{sorted(arguments)} in mode {mode}"))
-        shares = self._by_data_rank(table[:, 3:])[:, 0].tolist()
-        if not any(shares):
+        if summary.total:
+            raise InputError(_DIFFERENT_BATCHES)
+        if not max(counts):
             raise InputError("The batch is empty on every rank.")
-        with_rows = table[table[:, 3] > 0, 5:]
-        longest = dict(zip(names, with_rows.amax(0).tolist(), strict=False))
-        shortest = dict(zip(names, with_rows.amin(0).tolist(), strict=False))
+        shares, everywhere = [rows] * self._replicas, usable.slots
+        if len(set(counts)) > 1 or len(set(slots)) > 1:
+            shares, everywhere = self._in_detail(rows, usable.slots)
+        if len(set(settings)) > 1:
+            everywhere = 0  # A new trace will show whether the difference matters.
+        shortest = {name: least for name, (least, _) in zip(names, spans, strict=True)}
+        longest = dict(surplus) | {name: most for name, (_, most) in zip(names, spans, strict=True)}
         if not rows:
             lengths = longest
             for path in placeholders.keys() - common.keys():
                 shape = [longest.get(str(size), size) for size in placeholders[path].shape[1:]]
-                tensors[path] = tensors[path].new_empty([0, *map(int, shape)])
+                tensors[path] = tensors[path].reshape([0, *map(int, shape)])
         for name in names:
             if shortest[name] < longest[name]:
                 self._pad(tensors, placeholders, name, longest[name])
-        return Batch(arguments, tensors, longest, lengths, shares, int(table[0, 2]))
+        if self._has_unplanned_mask(given) and not max(masks):
+            # Knowing this, the tracer can prove that attention needs no mask.
+            mask = arguments[_MASK]
+            arguments[_MASK] = Placeholder(mask.dtype, mask.shape, is_ones=True)
+        return Batch(arguments, tensors, longest, lengths, shares, seeds[0], everywhere)
 
-    def _without_idle_masks(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Drop a mask that masks nothing. Refuse one that the plan was not traced with."""
-        planned = self.planned.arguments
-        kept = {k: v for k, v in given.items() if v is not None or k in planned}
-        if "num_items_in_batch" in kept and "num_items_in_batch" not in planned:
+    def with_only_row_everywhere(self, batch: Batch) -> Batch:
+        """For a step of one row. It passes through the host, but comes at most once an epoch."""
+        if any(each.requires_grad for each in tree_leaves(batch.arguments, Placeholder).values()):
+            raise InputError(
+                "The model's code treats a batch of one row apart, which then cannot have inputs "
+                "that need gradients. Use drop_last=True in the loader."
+            )
+        has_row = batch.shares[self.ranks.position.index(self.data_axes)]
+        own = {path: t.cpu().clone() for path, t in batch.tensors.items()} if has_row else None
+        return replace(batch, tensors=next(filter(None, gathered(self.ranks, own))))
+
+    def _in_order(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The planned arguments come first. A None that only repeats a default is left out."""
+        planned, declared, kept = self.planned.arguments, self.declared, {}
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in declared.values())
+        for name in [*filter(given.__contains__, planned), *sorted(given.keys() - planned.keys())]:
+            is_default = given[name] is None and name in declared and declared[name].default is None
+            if name in planned or not is_default:
+                kept[name] = given[name]
+            if name not in planned and name not in declared and not takes_any:
+                raise InputError(
+                    f"The batch has {name!r}, which forward does not take and the plan does not "
+                    "know. Leave it out, or if model.loss reads it, return it from model.inputs."
+                )
+        if kept.get("num_items_in_batch") is not None and "num_items_in_batch" not in planned:
             raise InputError(
                 "Leave num_items_in_batch out of the batch. forward_backward already averages the "
                 "loss over the labelled tokens of all ranks and micro-batches."
             )
-        if "attention_mask" not in planned:
-            kept.pop("attention_mask", None)
-        constants = {k: v for k, v in planned.items() if not tree_leaves(v, Placeholder)}
-        ordered = [*(k for k in planned if k in kept or k in constants), *sorted(kept)]
-        return {key: {**constants, **kept}[key] for key in ordered}
+        return kept
 
-    def _masking_faults(self, mask: Any, positions: Any) -> dict[str, Tensor]:
-        """Per message, a flag that is set if the batch has that fault."""
-        planned, faults = self.planned.arguments, {}
-        if isinstance(mask, Tensor) and "attention_mask" not in planned:
-            faults[_IS_PADDED] = ~mask.all()
-        if isinstance(positions, Tensor) and positions.dim() and "position_ids" not in planned:
-            faults[_IS_PACKED] = _is_packed(positions, mask)
-        return faults
+    def _read(
+        self, tensors: Mapping[str, Tensor], given: Mapping[str, Any]
+    ) -> tuple[dict[str, int], set[str]]:
+        """The checksums of `tensors`, and the masking flags that are set, in one transfer."""
+        samples = {path: sample_of(tensor) for path, tensor in tensors.items()}
+        flags = self._masking_flags(given)
+        values = read_together(samples | flags)
+        sums = {path: zlib.crc32(values[path]) for path in samples}
+        return sums, {flag for flag in flags if any(values[flag])}
+
+    def _has_unplanned_mask(self, given: Mapping[str, Any]) -> bool:
+        mask = given.get(_MASK)
+        is_given = isinstance(mask, Tensor) and not mask.requires_grad
+        return is_given and _MASK not in self.planned.tensors
+
+    def _masking_flags(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
+        mask: Any = given.get(_MASK)
+        positions, flags = given.get("position_ids"), {}
+        if self._has_unplanned_mask(given):
+            flags[_IS_NOT_ONES], flags[_IS_PADDED] = (mask != 1).any(), (mask == 0).any()
+            if mask.is_floating_point():
+                flags[_IS_PADDED] &= (mask == 1).any()  # In a bias, a zero hides nothing.
+        is_planned = "position_ids" in self.planned.tensors
+        if isinstance(positions, Tensor) and positions.dim() and not is_planned:
+            flags[_IS_PACKED] = _is_packed(positions, mask)
+        return flags
 
     def _describe(self, given: dict[str, Any], sizes: dict[str, int], most_rows: int) -> Any:
         planned = self.planned.tensors
@@ -133,18 +211,22 @@ class BatchRules:
             if path in planned
         }
         if BATCH not in sizes:
-            raise InputError(f"The batch has none of the planned inputs {list(planned)}.")
+            # As when embeddings are given in place of tokens.
+            others = [t for path, t in tensors.items() if path not in planned and t.dim()]
+            if not others:
+                raise InputError(f"The batch has none of the planned inputs {list(planned)}.")
+            sizes[BATCH] = len(max(others, key=Tensor.dim))
         if sizes[BATCH] > most_rows:
             raise InputError(
                 f"This rank was given {sizes[BATCH]} rows, and the plan allows {most_rows} here. "
                 "forward_backward takes a data rank's share of a step, and calling the model "
                 "takes its share of one micro-batch; see model.data_shard."
             )
-        symbols = {size: name for name, size in sizes.items() if name != BATCH}
+        symbols = {size: name for name, size in reversed(sizes.items()) if name != BATCH}
         for path, tensor in tensors.items():
             shape = [symbols.get(size, size) for size in tensor.shape]
             shape[:1] = [BATCH] if tensor.shape[:1] == (sizes[BATCH],) else shape[:1]
-            described.setdefault(path, Placeholder(tensor.dtype, tuple(shape)))
+            described.setdefault(path, _placeholder(tensor, shape))
         return map_tree(given, Tensor, lambda path, _: described[path])
 
     def _as_planned(
@@ -171,7 +253,7 @@ class BatchRules:
                 f"{f' with {limits}' if limits else ''} and equally many rows in every input. "
                 "Change the batch, or the config's [batch] and plan again."
             )
-        return Placeholder(tensor.dtype, tuple(shape))
+        return _placeholder(tensor, shape)
 
     def _first_problem(self, problem: str | None, call: str) -> str:
         reports = gathered(self.ranks, (problem, call))
@@ -187,18 +269,27 @@ class BatchRules:
             f"input that has no batch dim{example}. Call the model alike on all ranks."
         )
 
-    def _by_data_rank(self, table: Tensor) -> Tensor:
-        mesh, axes = self.ranks.mesh, self.data_axes
-        grid = table.view(self.ranks.stages, *mesh, -1)
-        grid = grid.movedim([axis + 1 for axis in axes], list(range(len(axes))))
-        grid = grid.reshape(group_size(mesh, axes), -1, table.shape[1])
-        if (grid != grid[:, :1]).any():
-            raise InputError(
-                "Ranks that share a data shard were given different batches. Build the sampler "
-                "from model.data_shard.rank and .num_replicas, not from the global rank, and "
-                "seed any random augmentation by model.data_shard.rank."
-            )
-        return grid[:, 0]
+    @property
+    def _replicas(self) -> int:
+        return group_size(self.ranks.mesh, self.data_axes)
+
+    def _cancelling(self, *facts: object) -> int:
+        """Summed over the ranks, this is 0 if those that share a data shard have the same facts."""
+        ranks = self.ranks
+        others = (
+            c for axis, c in enumerate(ranks.position.coordinates) if axis not in self.data_axes
+        )
+        leads = ranks.stage == 0 and not any(others)
+        sharing = ranks.world_size // self._replicas
+        return _hash(ranks.position.index(self.data_axes), *facts) * (1 - sharing if leads else 1)
+
+    def _in_detail(self, rows: int, slots: int) -> tuple[list[int], int]:
+        """Each data rank's rows, and the traces that all can use. This grows with the ranks, so it
+        is only for when they differ, as in an epoch's last batch."""
+        reports = gathered(self.ranks, (self.ranks.position.index(self.data_axes), rows, slots))
+        shares = {data_rank: count for data_rank, count, _ in reports}
+        usable = reduce(operator.and_, (bits for *_, bits in reports))
+        return [shares.get(rank, rows) for rank in range(self._replicas)], usable
 
     def _pad(
         self, tensors: dict[str, Tensor], shapes: Mapping[str, Placeholder], name: str, length: int
@@ -206,7 +297,7 @@ class BatchRules:
         """Pad to the longest rank's length, where that provably changes no result."""
         paths = [path for path, tensor in shapes.items() if name in tensor.shape]
         is_packed = "position_ids" in paths and "position_ids" in self.planned.arguments
-        masked = is_packed or "attention_mask" in shapes
+        masked = is_packed or (_MASK in shapes and _MASK in self.planned.tensors)
         if not masked or not all(p in _PADDING and shapes[p].shape == (BATCH, name) for p in paths):
             raise InputError(
                 f"The data ranks' batches differ in length ({name} up to {length}). Pad them to "
@@ -216,6 +307,14 @@ class BatchRules:
             value = self.pad_token if path.endswith("input_ids") else _PADDING[path]
             missing = length - tensors[path].shape[1]
             tensors[path] = torch.nn.functional.pad(tensors[path], (0, missing), value=value)
+
+
+def _placeholder(tensor: Tensor, shape: Sequence[int | str]) -> Placeholder:
+    return Placeholder(tensor.dtype, tuple(shape), tensor.requires_grad and torch.is_grad_enabled())
+
+
+def _hash(*things: object) -> int:
+    return zlib.crc32(repr(things).encode())
 
 
 def _is_packed(positions: Tensor, mask: Any) -> Tensor:

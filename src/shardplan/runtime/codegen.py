@@ -4,6 +4,8 @@ import keyword
 import linecache
 import math
 import re
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -24,6 +26,7 @@ from shardplan.torch_private import OpOverload, schema
 _BASICS = {"math": math, "torch": torch, "tensors_in": tensors_in, "inf": math.inf, "nan": math.nan}
 # A compiled backward is given stand-ins for some inputs, whose strides may not allow a view.
 _AS_RESHAPE = ("aten.view.default", "aten._unsafe_view.default")
+_LISTINGS: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,25 @@ def generate(program: Program, stage: Stage, objects: Objects, compiled: bool = 
     return Code(source, namespace["forward"], namespace.get("replay", tuple))
 
 
+class _Listing:
+    """Lives as long as a namespace of generated functions does."""
+
+
+def _release(filename: str) -> None:
+    _LISTINGS[filename] -= 1
+    if not _LISTINGS[filename]:
+        del _LISTINGS[filename]
+        linecache.cache.pop(filename, None)
+
+
 def _defined(source: str, namespace: dict[str, Any]) -> dict[str, Any]:
     filename = f"<shardplan code {hash(source) % 16**8:08x}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     exec(compile(source, filename, "exec"), namespace)
+    # Tracebacks can quote the source for as long as its functions live, and no longer.
+    namespace["listing"] = listing = _Listing()
+    _LISTINGS[filename] += 1
+    weakref.finalize(listing, _release, filename)
     return namespace
 
 

@@ -1,7 +1,8 @@
 """Runs batches through a sharded model."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -9,45 +10,33 @@ import torch
 from torch import Tensor, nn
 
 from shardplan.errors import InputError
-from shardplan.graph.ir import Graph, Operand
+from shardplan.graph.ir import Operand
 from shardplan.graph.sizes import BATCH, STEP_BATCH, Sizes
 from shardplan.kernels.calls import interpret
 from shardplan.plan import Plan
-from shardplan.program.binding import bind, training_graph
-from shardplan.program.decisions import Decisions
+from shardplan.program.binding import training_graph
+from shardplan.program.chunking import chunks_of
 from shardplan.program.lower import Program, lower
-from shardplan.program.upgrade import upgraded
-from shardplan.runtime.batches import Batch, BatchRules
+from shardplan.program.upgrade import unmatched_note, upgraded
+from shardplan.runtime.batches import Batch, BatchRules, Usable
 from shardplan.runtime.constants import DeviceCopies
-from shardplan.runtime.executor import Executable, Run, Step, attached
+from shardplan.runtime.evaluation import JoinedOutput, for_micro_batches
+from shardplan.runtime.executor import Executable, Run, Step
 from shardplan.runtime.host import HostMemory, Link, link_to_host
+from shardplan.runtime.input_gradients import InputGradients
 from shardplan.runtime.materialize import Absent
+from shardplan.runtime.memory_warnings import MemoryWarnings
 from shardplan.runtime.pipeline import MicroBatchInputs, Pipeline, evaluate_in_turn
 from shardplan.runtime.ranks import Ranks
-from shardplan.spmd.factored import factorings
+from shardplan.runtime.retracing import Retracer, decisions_for, warn
+from shardplan.runtime.script_backward import Pending, attached
+from shardplan.runtime.variants import Form, Variant, Variants
 from shardplan.spmd.layout import group_size
 from shardplan.spmd.position import Rows
 from shardplan.torch_private import has_backward_hooks
 from shardplan.trace.inputs import Inputs
 from shardplan.trace.tracer import LossFunction, Trace, trace
 from shardplan.trace.trees import map_tree
-
-
-@dataclass
-class Variant:
-    """The model traced in one mode, for one form of batch."""
-
-    trace: Trace
-    decisions: Decisions
-    executables: dict[bool, Executable] = field(default_factory=dict)
-    pipeline: Pipeline | None = None
-
-    def holds_for(self, sizes: Sizes) -> bool:
-        return self.trace.graph.holds_for(sizes)
-
-
-def _is_separable(variant: Variant) -> bool:
-    return variant.decisions.factored.batching.obstacle is None
 
 
 class Engine:
@@ -66,43 +55,48 @@ class Engine:
         self.absent = Absent()
         self._loss = loss
         self._constants = DeviceCopies(ranks.device)
-        pad_token = getattr(getattr(model, "config", None), "pad_token_id", None)
-        self._rules = BatchRules(traced.inputs, self.data_axes, ranks, pad_token or 0)
-        self.planned = Variant(traced, self._bind(traced, training_graph(plan, traced.graph), True))
-        self.homes = lower(self.planned.decisions).homes
+        self._memory = MemoryWarnings(plan)
+        self._rules = BatchRules.of(model, traced.inputs, self.data_axes, ranks)
+        decisions = decisions_for(plan, traced, training_graph(plan, traced.graph), strict=True)
+        self.planned = Variant(traced, decisions, Form.of(traced.inputs.arguments))
+        self.homes = lower(decisions).homes
         """The pipeline stages that hold each parameter."""
-        self._trainable = {name: p.requires_grad for name, p in model.named_parameters()}
-        self._modules = list(model.modules())
-        mode = (True,) * len(self._modules), ()
-        self._variants: dict[Hashable, list[Variant]] = {
-            (mode, repr(traced.inputs.arguments), True): [self.planned]
-        }
+        self._variants = Variants(self.planned)
+
+    def start_watching(self) -> None:
+        """Call this once the model is sharded, with its modules in the modes that were traced."""
+        self._retracer = Retracer(
+            self.model, self.plan, self.planned, self._loss, self.ranks, self.absent, self._trace
+        )
+        self.parameters = dict(self.model.named_parameters())
 
     @cached_property
-    def _parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, Any]:
+        """This rank's, under their planned names."""
         return dict(self.model.named_parameters())
 
     def call(self, given: Mapping[str, Any]) -> Any:
-        """What the model's own `forward` returns, for this rank's rows of one micro-batch."""
+        """What the model's own `forward` returns, for this rank's rows."""
         if self.ranks.stages > 1 and torch.is_grad_enabled():
             raise InputError(
                 "Under pipeline stages, train with model.forward_backward(**batch). Calling the "
                 "model itself works only under torch.no_grad()."
             )
-        batch = self._agree(given, self.micro_rows if torch.is_grad_enabled() else self.step_rows)
+        batch = self.agree(given, self.micro_rows if torch.is_grad_enabled() else self.step_rows)
         sizes = self._sizes(batch, batch.shares)
-        variant = self._variant(batch, [sizes], with_loss=False)
-        executable, graph = self.executable(variant, with_outputs=True), variant.trace.graph
-        values = self._on_device(batch, variant, 0, None) | self._counts(variant, batch)
-        inputs = MicroBatchInputs(lambda: values, sizes, batch.seed, 1)
-        if self.ranks.stages > 1:
-            results = evaluate_in_turn(executable, self._parameters, inputs)
+        variant = self._for_outputs(self._variant(batch, [sizes], with_loss=False))
+        graph = variant.decisions.factored.graph
+        is_scalar = all(not graph.types[value].shape for value in graph.outputs)
+        batch = self._runnable(variant, batch, [sizes], may_share=is_scalar)
+        own_sizes = {**batch.lengths, BATCH: batch.shares[self._data_rank]}
+        self._memory.check_outputs(graph, own_sizes, chunks_of(graph) > 1)
+        if cut := self._for_micro_batches(variant, batch):
+            variant, results = cut, self._evaluate_in_parts(cut, batch, own_sizes)
+        elif torch.is_grad_enabled():
+            results = self._forward_for_script(variant, batch)
         else:
-            step = Step(executable, self._parameters)
-            run, results = self._forward(step, variant, inputs, last=True)
-            tracked = [i for i, v in enumerate(graph.outputs) if graph.types[v].differentiable]
-            if tracked and torch.is_grad_enabled():
-                results = attached(run, step, results, tracked)
+            results = self._evaluate(variant, self._as_one(variant, batch))
+        graph = variant.decisions.factored.graph
 
         def own_part(_: str, output: Operand) -> Tensor:
             tensor = results[output.index]
@@ -115,161 +109,202 @@ class Engine:
 
     def forward_backward(self, given: Mapping[str, Any], *, stand_in: bool = False) -> Tensor:
         """With `stand_in`, a model that returns no loss trains on the one it was priced with."""
-        return self.run_step(self._agree(given, self.step_rows), stand_in=stand_in)
+        with torch.enable_grad():
+            return self.run_step(self.agree(given, self.step_rows), stand_in=stand_in)
 
     def run_step(self, batch: Batch, *, stand_in: bool = False) -> Tensor:
         """`forward_backward` for a batch that the ranks have agreed on. It reads no values."""
-        starts = range(0, max(batch.shares), self.micro_rows)
-        cuts = [[min(max(n - start, 0), self.micro_rows) for n in batch.shares] for start in starts]
-        sizes = [self._sizes(batch, shares) for shares in cuts]
+        sizes = self._cut(batch, self.micro_rows)
         variant = self._variant(batch, sizes, with_loss=True)
-        if variant.trace.graph.loss is None or not (variant.trace.has_loss or stand_in):
+        batch = self._runnable(variant, batch, sizes, may_share=True)
+        self._check_trainable(variant, len(sizes), stand_in)
+        executable = self.executable(variant, False)
+        self._memory.check_kept_gradients(executable, self.parameters)
+        gradients = InputGradients(executable, batch)
+        inputs = self._micro_batches(variant, batch, self.micro_rows, gradients)
+        if self.ranks.stages > 1:
+            variant.pipeline = variant.pipeline or Pipeline(executable)
+            loss = variant.pipeline.train(self.parameters, inputs)
+        else:
+            loss = self._train(executable, variant, inputs)
+        gradients.backward()
+        return loss
+
+    def agree(self, given: Mapping[str, Any], most_rows: int) -> Batch:
+        """All the checks of a call, with which the ranks settle what to run."""
+        mode = "train" if self.model.training else "eval", torch.is_grad_enabled()
+        return self._rules.agree(given, most_rows, mode, self._misused_parameter(), self._usable)
+
+    def executable(self, variant: Variant, with_outputs: bool) -> Executable:
+        if with_outputs not in variant.executables:
+            program = lower(variant.decisions, with_outputs=with_outputs)
+            self._refuse_strays(program)
+            objects, compiled = variant.trace.objects, self.plan.config.train.compile
+            executable = Executable(program, objects, self.ranks, self.host, compiled)
+            variant.executables[with_outputs] = executable
+        return variant.executables[with_outputs]
+
+    # Choosing a trace.
+
+    def _usable(self, arguments: Mapping[str, Any]) -> Usable:
+        self._retracer.note_arguments(arguments)
+        return self._variants.usable(frozenset(arguments), self._retracer.trainable())
+
+    def _variant(self, batch: Batch, sizes: Sequence[Sizes], with_loss: bool) -> Variant:
+        variant = self._variants.find(batch.usable, Form.of(batch.arguments), sizes, with_loss)
+        if variant is None:
+            variant = self._retracer.retrace(self._variants, batch, sizes, with_loss)
+            self._variants.add(variant)
+            if torch.is_grad_enabled():
+                self._memory.check_unfrozen(self.parameters, self.planned.trace.graph)
+            # Evaluation, and a call without labels, leave out planned ops as a matter of course.
+            is_training = self.model.training and torch.is_grad_enabled() and variant.trace.has_loss
+            note = is_training and unmatched_note(self.plan, variant.decisions)
+            if note and sum(batch.shares) > 1:  # One row has nothing to split, and needs little.
+                warn(note)
+        return variant
+
+    def _trace(self, inputs: Inputs, **options: Any) -> Trace:
+        config = self.plan.config
+        options |= {"precision": config.train.precision, "on_cuda": not config.cluster.is_cpu}
+        self.is_tracing = True
+        try:
+            return trace(self.model, inputs, with_reads=True, **options)
+        finally:
+            self.is_tracing = False
+
+    def _for_outputs(self, variant: Variant) -> Variant:
+        """A graph with a chunked loss has no logits, so it serves only if none are returned."""
+        graph, chunked = variant.trace.graph, variant.decisions.factored.graph
+        if chunked is graph:
+            return variant
+        if "outputs" not in variant.relatives:
+            if set(graph.outputs) == {graph.loss} and chunked.loss is not None:
+                graph = replace(chunked, outputs=(chunked.loss,) * len(graph.outputs))
+            decisions = decisions_for(self.plan, variant.trace, graph)
+            variant.relatives["outputs"] = replace(variant, decisions=decisions)
+        return variant.relatives["outputs"] or variant
+
+    def _for_micro_batches(self, whole: Variant, batch: Batch) -> Variant | None:
+        """A variant that gives the outputs of `whole` in parts, if they are needed and exact."""
+        if max(batch.shares) <= self.micro_rows:
+            return None
+        sizes = [self._sizes(batch, batch.shares), *self._cut(batch, self.micro_rows)]
+        cut = _separated(whole)
+        if cut and not all(map(cut.holds_for, sizes)):
+            cut = _separated(self._for_outputs(self._variant(batch, sizes, with_loss=False)))
+        if cut and all(map(cut.holds_for, sizes)):
+            return cut
+        self._memory.check_uncut(math.ceil(max(batch.shares) / self.micro_rows))
+        return None
+
+    # What cannot run.
+
+    def _misused_parameter(self) -> str | None:
+        if hooked := [name for name, p in self.parameters.items() if has_backward_hooks(p)]:
+            return (
+                f"{hooked[0]} has a gradient hook, which a sharded run never calls. Do the hook's "
+                "work on .grad after the backward pass."
+            )
+        if self.ranks.stages > 1 and torch.is_grad_enabled():
+            for (name, p), was in zip(self.parameters.items(), self.planned.trainable, strict=True):
+                if p.requires_grad != was:
+                    return (
+                        f"{name} was frozen or unfrozen after apply, which pipeline stages do not "
+                        "allow. Do that before apply, and in the config's model.transform."
+                    )
+        return None
+
+    def _runnable(
+        self, variant: Variant, batch: Batch, sizes: Sequence[Sizes], may_share: bool
+    ) -> Batch:
+        is_uneven = variant.has_fixed_rows and len(set(batch.shares)) > 1
+        if is_uneven and may_share and sum(batch.shares) == 1:
+            # A graph for exactly one row has no dim to split, so every rank runs that row.
+            batch, is_uneven = self._rules.with_only_row_everywhere(batch), False
+        if is_uneven or not all(map(variant.holds_for, sizes)):
+            raise InputError(
+                "The model's code depends on the exact batch size or length, and cannot run this "
+                f"batch ({batch.shares} rows per data rank). Use drop_last=True in the loader."
+            )
+        return batch
+
+    def _check_trainable(self, variant: Variant, micro_batches: int, stand_in: bool) -> None:
+        graph = variant.trace.graph
+        if micro_batches > 1 and self.planned.is_separable and not variant.is_separable:
+            raise InputError(
+                "For this batch the model's code takes a path that cannot be cut into "
+                "micro-batches without changing the loss. Plan with batch.micro_batches = 1."
+            )
+        if graph.loss is None or not (variant.trace.has_loss or stand_in):
             raise InputError(
                 "forward returned no loss for this batch. Pass the labels, name a loss in the "
                 "config's model.loss, or call the model and compute the loss in your script."
             )
-        if not variant.trace.graph.types[variant.trace.graph.loss].differentiable:
+        if not graph.types[graph.loss].differentiable:
             raise InputError("The loss depends on no trainable parameter. Unfreeze some.")
-        executable, counts = self.executable(variant, False), self._counts(variant, batch)
-
-        def values(start: int) -> dict[int, Tensor]:
-            return self._on_device(batch, variant, start, start + self.micro_rows) | counts
-
-        inputs = [
-            MicroBatchInputs(
-                partial(values, start), at, batch.seed + start, at[BATCH] / at[STEP_BATCH]
-            )
-            for start, at in zip(starts, sizes, strict=True)
-        ]
-        if self.ranks.stages > 1:
-            variant.pipeline = variant.pipeline or Pipeline(executable)
-            return variant.pipeline.train(self._parameters, inputs)
-        step, losses = Step(executable, self._parameters), []
-        for each in inputs:
-            with torch.enable_grad():
-                run, (loss, *updates) = self._forward(step, variant, each, each is inputs[-1])
-            run.backward([torch.full_like(loss, each.weight), *(None for _ in updates)])
-            losses.append(loss.to(torch.promote_types(loss.dtype, torch.float32)) * each.weight)
-        step.deliver()
-        return torch.stack(losses).sum()
-
-    def executable(self, variant: Variant, with_outputs: bool) -> Executable:
-        if with_outputs not in variant.executables:
-            decisions, traced = variant.decisions, variant.trace
-            if with_outputs and decisions.factored.graph is not traced.graph:
-                decisions = self._bind(traced, traced.graph, strict=False)
-            program = lower(decisions, with_outputs=with_outputs)
-            self._refuse_strays(program)
-            compiled = self.plan.config.train.compile
-            executable = Executable(program, traced.objects, self.ranks, self.host, compiled)
-            variant.executables[with_outputs] = executable
-        return variant.executables[with_outputs]
 
     def _refuse_strays(self, program: Program) -> None:
-        used = (name for stage in program.stages for name in stage.parameters)
-        for name in used if self.ranks.stages > 1 else ():
+        if self.ranks.stages == 1:
+            return
+        for name in (name for stage in program.stages for name in stage.parameters):
             if not set(program.homes[name]) <= set(self.homes[name]):
                 raise InputError(
                     f"This call needs {name} on a pipeline stage that does not hold it. Call the "
                     "model as it was planned, or plan without stages."
                 )
 
-    def _bind(self, traced: Trace, graph: Graph, strict: bool) -> Decisions:
-        factored = factorings(graph, tuple(traced.inputs.batched)).on(self.ranks.mesh)
-        return bind(self.plan, factored, strict=strict)
+    # Cutting a batch.
 
-    def _agree(self, given: Mapping[str, Any], most_rows: int) -> Batch:
-        mode = "train" if self.model.training else "eval", torch.is_grad_enabled()
-        return self._rules.agree(given, most_rows, mode, self._misused_parameter())
-
-    def _misused_parameter(self) -> str | None:
-        if hooked := [name for name, p in self._parameters.items() if has_backward_hooks(p)]:
-            return (
-                f"{hooked[0]} has a gradient hook, which a sharded run never calls. Do the hook's "
-                "work on .grad after the backward pass."
-            )
-        if self.ranks.stages > 1 and (changed := self._mode()[1]):
-            return (
-                f"{changed[0]} was frozen or unfrozen after apply, which the other pipeline stages "
-                "cannot know. Do that before apply, and in the config's model.transform."
-            )
-        return None
-
-    def _mode(self) -> tuple[tuple[bool, ...], tuple[str, ...]]:
-        planned = self._trainable
-        changed = tuple([n for n, p in self._parameters.items() if p.requires_grad != planned[n]])
-        return tuple([module.training for module in self._modules]), changed
+    @property
+    def _data_rank(self) -> int:
+        return self.ranks.position.index(self.data_axes)
 
     def _sizes(self, batch: Batch, shares: list[int]) -> dict[str, Any]:
         return {**batch.lengths, BATCH: Rows(shares, self.data_axes), STEP_BATCH: sum(batch.shares)}
 
-    def _variant(self, batch: Batch, sizes: list[dict[str, Any]], with_loss: bool) -> Variant:
-        form = self._mode(), repr(batch.arguments)
-        variants = self._variants.setdefault((*form, with_loss or not self._loss), [])
-        known = [*self._variants.get((*form, True), []), *variants]
-        for variant in known:
-            if all(map(variant.holds_for, sizes)):
-                break
-        else:
-            variant = self._retrace(batch, sizes, with_loss, is_new_form=not known)
-            variants.append(variant)
-        graph = variant.trace.graph
-        fixed = any(
-            isinstance(graph.types[graph.inputs[n]].shape[0], int)
-            for n in variant.decisions.factored.batched
-        )
-        if not all(map(variant.holds_for, sizes)) or (fixed and len(set(batch.shares)) > 1):
-            raise InputError(
-                "The model's code depends on the exact batch size or length, and cannot run this "
-                f"batch ({batch.shares} rows per data rank). Use drop_last=True in the loader."
-            )
-        if len(sizes) > 1 and _is_separable(self.planned) and not _is_separable(variant):
-            raise InputError(
-                "For this batch the model's code takes a path that cannot be cut into "
-                "micro-batches without changing the loss. Plan with batch.micro_batches = 1."
-            )
-        return variant
+    def _cut(self, batch: Batch, rows: int) -> list[dict[str, Any]]:
+        """The sizes of each micro-batch, in which a rank has at most `rows`."""
+        full = min(batch.shares) // rows
+        # Those in which every rank has all its rows are alike, and with many ranks they are many.
+        cuts = [self._sizes(batch, [rows] * self.replicas)] * full
+        for start in range(full * rows, max(batch.shares), rows):
+            cuts.append(self._sizes(batch, [min(max(n - start, 0), rows) for n in batch.shares]))
+        return cuts
 
-    def _retrace(
-        self, batch: Batch, sizes: list[dict[str, Any]], with_loss: bool, is_new_form: bool
-    ) -> Variant:
-        example = {name: int(size) for name, size in sizes[-1].items() if name != STEP_BATCH}
-        longest = {
-            **example,
-            **{k: n for k, n in self.planned.trace.inputs.sizes.items() if k in example},
-        }
-        config = self.plan.config
-        self.is_tracing = True
-        try:
-            # Tracing at the planned sizes gives a graph that serves the most batches.
-            for attempt in (longest, example) if is_new_form else (example,):
-                with self.absent.on_meta():
-                    traced = trace(
-                        self.model,
-                        Inputs(batch.arguments, attempt),
-                        precision=config.train.precision,
-                        loss=self._loss if with_loss else None,
-                        on_cuda=not config.cluster.is_cpu,
-                    )
-                graph = training_graph(self.plan, traced.graph, strict=False)
-                variant = Variant(traced, self._bind(traced, graph, strict=False))
-                if all(map(variant.holds_for, sizes)):
-                    break
-        finally:
-            self.is_tracing = False
-        return variant
+    def _micro_batches(
+        self, variant: Variant, batch: Batch, rows: int, gradients: InputGradients | None = None
+    ) -> list[MicroBatchInputs]:
+        counts, numbers = self._counts(variant, batch), variant.numbers
 
-    def _on_device(
-        self, batch: Batch, variant: Variant, start: int, stop: int | None
-    ) -> dict[int, Tensor]:
-        """The inputs' rows from `start` to `stop`, the buffers and the constants."""
+        def values(part: slice) -> dict[int, Tensor]:
+            found = self._on_device(batch, variant, part) | counts
+            return gradients.attach(found, part) if gradients else found
+
+        return [
+            MicroBatchInputs(
+                partial(values, slice(i * rows, (i + 1) * rows)),
+                sizes | numbers,
+                batch.seed + i * rows,
+                sizes[BATCH] / sizes[STEP_BATCH],
+            )
+            for i, sizes in enumerate(self._cut(batch, rows))
+        ]
+
+    def _as_one(
+        self, variant: Variant, batch: Batch, gradients: InputGradients | None = None
+    ) -> MicroBatchInputs:
+        return self._micro_batches(variant, batch, max(batch.shares), gradients)[0]
+
+    def _on_device(self, batch: Batch, variant: Variant, rows: slice) -> dict[int, Tensor]:
+        """Some rows of the inputs, the buffers and the constants."""
         graph, device = variant.trace.graph, self.ranks.device
         batched = variant.decisions.factored.batched
         tensors = {
-            graph.inputs[name]: tensor[start:stop] if name in batched else tensor
-            for name, tensor in batch.tensors.items()
+            value: batch.tensors[name][rows] if name in batched else batch.tensors[name]
+            for name, value in graph.inputs.items()
         }
-        for name, constant in variant.trace.constants.items():
+        for name, constant in variant.constants.items():
             tensors[graph.constants[name]] = self._constants.on_device(constant)
         for name, value in graph.buffers.items():
             buffer = self.model.get_buffer(name)
@@ -288,10 +323,13 @@ class Engine:
         counts = variant.decisions.factored.batching.counts
         if not counts:
             return {}
-        rows, total = batch.shares[self.ranks.position.index(self.data_axes)], sum(batch.shares)
-        sizes = {**batch.lengths, BATCH: rows}
-        given, traced = self._on_device(batch, variant, 0, None), variant.trace
-        found = interpret(traced.graph, counts, given, sizes, self.ranks.device, traced.objects)
+        rows, total = batch.shares[self._data_rank], sum(batch.shares)
+        sizes = {**batch.lengths, **variant.numbers, BATCH: rows}
+        given, graph = (
+            self._on_device(batch, variant, slice(None)),
+            variant.decisions.factored.graph,
+        )
+        found = interpret(graph, counts, given, sizes, self.ranks.device, variant.trace.objects)
         totals = {}
         for (value, is_mean), count in zip(counts.items(), found, strict=True):
             if is_mean:
@@ -300,6 +338,57 @@ class Engine:
                 self.ranks.all_reduce(count, self.data_axes)() if self.replicas > 1 else count
             )
         return totals
+
+    # Running.
+
+    def _train(
+        self, executable: Executable, variant: Variant, inputs: list[MicroBatchInputs]
+    ) -> Tensor:
+        step, losses = Step(executable, self.parameters), []
+        for each in inputs:
+            with torch.enable_grad():
+                run, (loss, *updates) = self._forward(step, variant, each, each is inputs[-1])
+            run.backward([torch.full_like(loss, each.weight), *(None for _ in updates)])
+            losses.append(loss.to(torch.promote_types(loss.dtype, torch.float32)) * each.weight)
+        step.deliver()
+        return torch.stack(losses).sum()
+
+    def _forward_for_script(self, variant: Variant, batch: Batch) -> list[Tensor]:
+        """The outputs, on which the script then calls `backward`."""
+        executable, graph = self.executable(variant, True), variant.decisions.factored.graph
+        self._memory.check_kept_gradients(executable, self.parameters)
+        # The script may fill its input tensors again before that.
+        device = self.ranks.device
+        copies = {k: t.clone() if t.device == device else t for k, t in batch.tensors.items()}
+        batch = replace(batch, tensors=copies)
+        step, gradients = Step(executable, self.parameters), InputGradients(executable, batch)
+        run, results = self._forward(step, variant, self._as_one(variant, batch, gradients), True)
+        tracked = [i for i, v in enumerate(graph.outputs) if graph.types[v].differentiable]
+        if not tracked:
+            return results
+        reached = executable.program.reaches_gradient
+        trained = {n: p for n, p in self.parameters.items() if graph.parameters[n] in reached}
+        read_again = {name: p for name, p in trained.items() if p.dim() > 1}
+        for name, value in graph.buffers.items():
+            if name not in graph.updates and graph.consumers.get(value):
+                read_again[name] = self.model.get_buffer(name)
+        pending = Pending(run, step, gradients, list(trained.values()), read_again)
+        return attached(pending, results, tracked)
+
+    def _evaluate_in_parts(self, variant: Variant, batch: Batch, own_sizes: Sizes) -> list[Tensor]:
+        factored = variant.decisions.factored
+        outputs = [JoinedOutput(factored, value, own_sizes) for value in factored.graph.outputs]
+        for inputs in self._micro_batches(variant, batch, self.micro_rows):
+            for output, part in zip(outputs, self._evaluate(variant, inputs), strict=False):
+                output.add(part, inputs.sizes)
+                del part
+        return [output.result() for output in outputs]
+
+    def _evaluate(self, variant: Variant, inputs: MicroBatchInputs) -> list[Tensor]:
+        executable = self.executable(variant, with_outputs=True)
+        if self.ranks.stages > 1:
+            return evaluate_in_turn(executable, self.parameters, inputs)
+        return self._forward(Step(executable, self.parameters), variant, inputs, last=True)[1]
 
     def _forward(
         self, step: Step, variant: Variant, given: MicroBatchInputs, last: bool
@@ -311,3 +400,11 @@ class Engine:
             for name, value in zip(updates, results[len(results) - len(updates) :], strict=True):
                 self.model.get_buffer(name).copy_(value)
         return run, results
+
+
+def _separated(variant: Variant) -> Variant | None:
+    if "parts" not in variant.relatives:
+        factored = for_micro_batches(variant.decisions.factored)
+        decisions = factored and replace(variant.decisions, factored=factored)
+        variant.relatives["parts"] = replace(variant, decisions=decisions) if decisions else None
+    return variant.relatives["parts"]

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.errors import InputError
 from shardplan.graph.sizes import Sizes
 from shardplan.kernels.calls import Objects
 from shardplan.program.actions import Action, Leg
 from shardplan.program.buckets import buckets_of
+from shardplan.program.groups import groups_used
 from shardplan.program.lower import Program
 from shardplan.runtime.codegen import generate
 from shardplan.runtime.frame import Frame, MicroBatch
@@ -28,7 +28,7 @@ from shardplan.spmd.layout import group_size, real_axes
 
 
 class Executable:
-    """A program made ready for one rank."""
+    """A program made ready for one rank. All ranks make theirs together."""
 
     def __init__(
         self,
@@ -38,6 +38,7 @@ class Executable:
         host: Callable[[], HostMemory],
         compiled: bool,
     ) -> None:
+        ranks.groups.prepare(groups_used(program))
         self.program, self.ranks, self.host = program, ranks, host
         self.stages = {
             k: program.stages[k] for leg in program.legs_on(ranks.stage) for k in leg.stages
@@ -48,11 +49,11 @@ class Executable:
         }
         packing = cache(partial(Packing, ranks=ranks))
         self.packings = {
-            k: list(map(packing, buckets_of(program, stage, ranks.is_gloo)))
+            k: list(map(packing, buckets_of(program, stage, ranks.backend)))
             for k, stage in self.stages.items()
         }
         self.offloads = "offload" in program.decisions.fates.values()
-        if ranks.is_gloo:
+        if not ranks.backend.is_cuda:
             keep_freed_memory()
 
 
@@ -116,7 +117,8 @@ class Run:
     def __init__(
         self, step: Step, leg: Leg, values: dict[int, Tensor], sizes: Sizes, seed: int, last: bool
     ) -> None:
-        """`values` has the inputs, buffers and counts, and what the leg receives."""
+        """`values` has the inputs, buffers and counts, and what the leg receives. Backward adds to
+        the `.grad` of an input that has one."""
         executable = step.executable
         self._step, self._leg, self._values, self._last = step, leg, values, last
         self._shared = MicroBatch(
@@ -126,6 +128,9 @@ class Run:
         self._is_final = leg is executable.program.legs[-1]
         self._frames: dict[int, Frame] = {}
         self._gradients: dict[int, Tensor] = {}
+        graph = executable.program.decisions.factored.graph
+        given = (value for value in graph.inputs.values() if value in values)
+        self._input_grads = {v: grad for v in given if (grad := values[v].grad) is not None}
 
     def forward(self) -> list[Tensor]:
         """What the leg sends on or, for the last leg, the program's results."""
@@ -154,6 +159,9 @@ class Run:
         given.clear()
         self._perform(self._leg.backward)
         self._step.settle(self._last)
+        for value, total in self._input_grads.items():
+            if value in self._gradients:
+                total.add_(self._gradients.pop(value))
         return [self._gradients.pop(value, None) for value in self._leg.received]
 
     def _perform(self, actions: Sequence[Action]) -> list[Tensor]:
@@ -227,36 +235,3 @@ class Run:
                 yield
         finally:
             generator.set_state(state)
-
-
-def attached(run: Run, step: Step, results: list[Tensor], tracked: Sequence[int]) -> list[Tensor]:
-    """A whole program's results, such that the script's own `backward()` runs the program's."""
-    anchor = torch.empty(0, device=step.executable.ranks.device, requires_grad=True)
-    outputs = list(results)
-    for position, tensor in zip(
-        tracked, _Results.apply(anchor, run, step, results, tracked), strict=True
-    ):
-        outputs[position] = tensor
-    return outputs
-
-
-class _Results(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, run: Run, step: Step, results: list[Tensor], tracked: list[int]
-    ) -> tuple[Tensor, ...]:
-        ctx.run, ctx.step, ctx.count, ctx.tracked = run, step, len(results), tracked
-        ctx.set_materialize_grads(False)
-        return tuple(results[position].detach() for position in tracked)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
-        if ctx.run is None or torch.is_grad_enabled():
-            raise InputError(
-                "A sharded model's forward can be differentiated only once, so retain_graph and "
-                "create_graph do not work. Add the losses up, and call backward on the sum."
-            )
-        run, step, ctx.run, ctx.step = ctx.run, ctx.step, None, None
-        run.backward(list(map(dict(zip(ctx.tracked, grads, strict=True)).get, range(ctx.count))))
-        step.deliver()
-        return (None,) * 5

@@ -6,10 +6,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from shardplan.program.buckets import Bucket
 from shardplan.runtime.collectives import Cut
 from shardplan.runtime.parameters import Packing, matching
 from shardplan.runtime.ranks import Pending, Ranks
 from shardplan.torch_private import is_sole_owner, shard_of, sharded_like
+
+
+def can_add_as_it_goes(bucket: Bucket) -> bool:
+    """Whether each micro-batch's gradient is final on this rank, so that it can go straight into a
+    `.grad` that is already there, with no second total beside it."""
+    return not bucket.replica_axes and (bucket.reduces_every_time or not bucket.axes)
 
 
 class Gradients:
@@ -22,10 +29,13 @@ class Gradients:
         self._scattering: Pending | None = None
         self._summing: Pending | None = None
         self._seen: set[int] = set()
+        self._adds_as_it_goes = False
 
     def add(self, grads: list[Tensor | None], last: bool) -> None:
         """`grads` is emptied, so that they are freed before the collective's buffers are made."""
         bucket = self._packing.bucket
+        if self._total is None and self._unreduced is None and can_add_as_it_goes(bucket):
+            self._adds_as_it_goes = any(each.grad is not None for each in self._parameters)
         self._pack(grads)
         grads.clear()
         assert self._unreduced is not None
@@ -35,7 +45,7 @@ class Gradients:
             scatter = ranks.reduce_scatter if is_native else ranks.reduce_scatter_own_last
             self._scattering = scatter(self._unreduced, bucket.axes)
             self._unreduced = None
-        elif last:
+        elif last or self._adds_as_it_goes:
             self._total, self._unreduced = self._unreduced, None
             self._sum_replicas()
 
@@ -68,6 +78,8 @@ class Gradients:
             self._total = shard if self._total is None else self._total.add_(shard)
             if last:
                 self._sum_replicas()
+        if self._adds_as_it_goes:
+            self.deliver()
 
     def _sum_replicas(self) -> None:
         if self._total is not None and (axes := self._packing.bucket.replica_axes):
@@ -95,7 +107,9 @@ class GradientsInPlace:
         for index, parameter in enumerate(self._parameters):
             if (grad := _taken(grads, index)) is None:
                 continue
-            if index in self._totals:
+            if parameter.grad is not None and not self._axes:
+                _add_to_grad(parameter, grad)
+            elif index in self._totals:
                 self._totals[index].add_(grad)
             elif grad.dtype == parameter.dtype and _is_free_to_overwrite(grad):
                 self._totals[index] = grad

@@ -1,7 +1,6 @@
 """Refuses the things done to ordinary models that would go wrong on a sharded one."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 from shardplan.errors import InputError
-from shardplan.torch_private import DDP_FIRST_LOOKUP, hook_count
+from shardplan.torch_private import DDP_FIRST_LOOKUP
 
 _EXPORT = "call shardplan.save on every rank, then shardplan.export"
 _BEFORE = "Do that before shardplan.apply, and in the config's model.transform."
@@ -73,35 +72,3 @@ def _idle_conversion(name: str) -> Callable[..., Any]:
         return self
 
     return convert
-
-
-class Snapshot:
-    """The parameters and hooks that a model was traced with. A later change would be ignored."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._parameters = list(model.parameters())
-        self._modules = dict(model.named_modules())
-        self._hooks = self._count_hooks()
-
-    @contextmanager
-    def confirmed(self) -> Iterator[None]:
-        if list(map(id, self._model.parameters())) != list(map(id, self._parameters)):
-            raise InputError(
-                "The model's parameters were replaced after shardplan.apply. Do not wrap it in "
-                "FSDP or assign to it. Add adapters or layers before apply, and in model.transform."
-            )
-        for path, before, now in zip(self._modules, self._hooks, self._count_hooks(), strict=True):
-            if before != now:
-                raise InputError(
-                    f"A hook on {path or 'the model'} was added or removed after shardplan.apply, "
-                    f"and the sharded step would not notice. {_BEFORE}"
-                )
-        try:
-            yield
-        finally:
-            # transformers adds hooks of its own when first asked for hidden states.
-            self._hooks = self._count_hooks()
-
-    def _count_hooks(self) -> list[int]:
-        return list(map(hook_count, self._modules.values()))

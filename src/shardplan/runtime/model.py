@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from shardplan.errors import InputError
 from shardplan.graph.segments import segment_name
 from shardplan.runtime.engine import Engine
-from shardplan.runtime.guards import Guarded, Snapshot, refusals_for
+from shardplan.runtime.guards import Guarded, refusals_for
 from shardplan.runtime.ranks import all_gather_single
 
 _EPSILON = 1e-6
@@ -36,7 +36,6 @@ class ShardedModel(Guarded):
     """Mixed into the model's own class, so that its attributes and `isinstance` still work."""
 
     _shardplan: Engine
-    _as_sharded: Snapshot
 
     @property
     def data_shard(self) -> DataShard:
@@ -45,14 +44,24 @@ class ShardedModel(Guarded):
         return DataShard(rank, engine.replicas, engine.step_rows, engine.micro_rows)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # The trace already holds whatever the model's own hooks do.
-        run = super().__call__ if self._shardplan.is_tracing else self.forward
-        return run(*args, **kwargs)
+        if self._shardplan.is_tracing:
+            return super().__call__(*args, **kwargs)
+        if "forward" in vars(self) and _decorates_sharded_forward(self.forward):
+            return self.forward(*args, **kwargs)
+        # The trace holds whatever the model's hooks do, and a `forward` that was assigned to it.
+        return self._run_sharded(self._shardplan.call, args, kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._shardplan.is_tracing:
             return super().forward(*args, **kwargs)
-        return self._run_sharded(self._shardplan.call, args, kwargs)
+        attributes = vars(self)
+        # A wrapper that the script has assigned is running now, so the trace must not hold it too.
+        wrapper = attributes.pop("forward", None)
+        try:
+            return self._run_sharded(self._shardplan.call, args, kwargs)
+        finally:
+            if wrapper is not None:
+                attributes["forward"] = wrapper
 
     def forward_backward(self, *args: Any, **batch: Any) -> Tensor:
         """Add the gradients of one step's loss to `.grad`, and return that loss.
@@ -72,7 +81,7 @@ class ShardedModel(Guarded):
         engine, order = self._shardplan, float(norm_type)
         ranks = engine.ranks
         grads: dict[str, Any] = {
-            n: p.grad for n, p in self.named_parameters() if p.grad is not None
+            n: p.grad for n, p in engine.parameters.items() if p.grad is not None
         }
         # A weight that several pipeline stages share is counted by the first.
         counted = [grad for name, grad in grads.items() if engine.homes[name][0] == ranks.stage]
@@ -103,8 +112,7 @@ class ShardedModel(Guarded):
     def _run_sharded(
         self, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        with self._as_sharded.confirmed():
-            return run(self._by_keyword(args, kwargs))
+        return run(self._by_keyword(args, kwargs))
 
     def _by_keyword(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if not args:
@@ -116,7 +124,20 @@ class ShardedModel(Guarded):
         return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
+def _decorates_sharded_forward(function: Callable[..., Any]) -> bool:
+    def is_sharded(inner: Any) -> bool:
+        return isinstance(getattr(inner, "__self__", None), ShardedModel)
+
+    return not is_sharded(function) and is_sharded(inspect.unwrap(function, stop=is_sharded))
+
+
 @cache
 def sharded_class(original: type[nn.Module]) -> type[ShardedModel]:
+    # Collators and trainers read the signature, to see which columns the model takes.
+    @wraps(original.forward, updated=())
+    def forward(self: ShardedModel, /, *args: Any, **kwargs: Any) -> Any:
+        return ShardedModel.forward(self, *args, **kwargs)
+
     namespace = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    return type(original.__name__, (ShardedModel, original), namespace | refusals_for(original))
+    methods = {"forward": forward, **refusals_for(original)}
+    return type(original.__name__, (ShardedModel, original), namespace | methods)

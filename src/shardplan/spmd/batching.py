@@ -31,10 +31,15 @@ class Batching:
     """The sums to scale from a micro-batch's rows up to the step's."""
 
 
-def analyse_batching(graph: Graph, signatures: Sequence[Signature]) -> Batching:
-    roots = [*graph.updates.values(), *([] if graph.loss is None else [graph.loss])]
+def analyse_batching(
+    graph: Graph, signatures: Sequence[Signature], *, for_outputs: bool = False
+) -> Batching:
+    """With `for_outputs`, everything that `forward` returns must come out right, as a loss must."""
+    wanted = graph.outputs if for_outputs else [] if graph.loss is None else [graph.loss]
+    roots = [*graph.updates.values(), *wanted]
     per_step = set(graph.parameters.values())
-    """What cannot be known before the step runs."""
+    """What cannot be known before the step runs, or needs a gradient."""
+    per_step.update(v for v in graph.inputs.values() if graph.types[v].differentiable)
     counts: dict[int, bool] = {}
     sums: set[int] = set()
     tail: set[int] = set()

@@ -20,9 +20,20 @@ class Placeholder:
 
     dtype_name: str
     shape: tuple[int | str, ...]
+    requires_grad: bool = False
+    is_ones: bool = False
+    """Whether it is known to be all ones, so that the graph makes it and takes no input."""
 
-    def __init__(self, dtype: "torch.dtype | str", shape: tuple[int | str, ...]) -> None:
-        vars(self).update(dtype_name=dtype_name(dtype), shape=shape)
+    def __init__(
+        self,
+        dtype: "torch.dtype | str",
+        shape: tuple[int | str, ...],
+        requires_grad: bool = False,
+        is_ones: bool = False,
+    ) -> None:
+        vars(self).update(
+            dtype_name=dtype_name(dtype), shape=shape, requires_grad=requires_grad, is_ones=is_ones
+        )
 
     @property
     def dtype(self) -> "torch.dtype":
@@ -47,7 +58,8 @@ class Inputs:
 
     @property
     def tensors(self) -> dict[str, Placeholder]:
-        return tree_leaves(self.arguments, Placeholder)
+        found = tree_leaves(self.arguments, Placeholder)
+        return {path: tensor for path, tensor in found.items() if not tensor.is_ones}
 
     @property
     def batched(self) -> list[str]:

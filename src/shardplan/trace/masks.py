@@ -1,16 +1,30 @@
-"""Recognises the attention masks that a kernel needs no tensor for."""
+"""Proves that an attention mask is causal or hides nothing, so that a kernel needs no tensor.
 
+The mask is never built. Its positions are divided into regions, such as the triangle on and below
+the diagonal, and one formula for its element is derived in each. A region is convex and is given
+by its corners. A value that is affine in the position is then given by its values at the corners,
+and a comparison that comes out alike at all of them comes out so everywhere between. Whatever
+cannot be decided in this way leaves the mask in the graph.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from shardplan.graph.ir import Graph, leaves
-from shardplan.graph.sizes import BATCH, Sizes, Symbolic, evaluate, symbol
-from shardplan.kernels.calls import interpret
+from shardplan.graph.ir import Graph, Node, Operand
+from shardplan.graph.sizes import Size, Sizes, Symbolic, evaluate, symbol
 
-_SHORTEST_CHECKED = 64
-_LONGEST_CHECKED = 16_384
+_ANY_LENGTH = 2**24
+"""No plan serves a length above its own, and up to this one fp32 counts exactly."""
+
+Affine = np.ndarray[Any, Any]
+"""A value at each corner of a region."""
+Index = Sequence[Affine]
 
 
 @dataclass(frozen=True)
@@ -21,53 +35,291 @@ class Pattern:
     """What the lengths must meet for the mask to have this pattern."""
 
 
+class _UndecidedError(Exception):
+    """An element is not known to be affine in its position."""
+
+
 def mask_pattern(graph: Graph, sizes: Sizes, mask: int) -> Pattern | None:
     """The pattern of a mask that depends on nothing but sizes, if it is causal or empty."""
-    nodes = [graph.nodes[index] for index in graph.ancestors([mask])]
-    made = {value for node in nodes for value in node.outputs}
-    if mask not in made or any(n.op.random or not made.issuperset(n.inputs) for n in nodes):
-        return None
-    # A window or a chunk shows once the sequence is longer than any number in the mask's code.
-    numbers = [abs(x) for n in nodes for x in leaves([*n.op.args.values()]) if type(x) is int]
-    telling = max([_SHORTEST_CHECKED, *(2 * number for number in numbers if number < 2**31)])
-    lengths = {name: size for name, size in sizes.items() if name != BATCH}
-    planned = {name: min(size, telling) for name, size in lengths.items()}
-    if telling == _SHORTEST_CHECKED:
-        # The lengths differ, so that a mask between two sequences is not taken for causal.
-        trial = {name: telling + i for i, name in enumerate(lengths)}
-        if pattern := _pattern_at(graph, mask, [trial, planned], ()):
-            return pattern
-    guards = [symbol(f"{name} <= {size}") for name, size in lengths.items() if size < telling]
-    return _pattern_at(graph, mask, [planned], tuple(guards))
-
-
-def _pattern_at(
-    graph: Graph, mask: int, trials: list[dict[str, int]], guards: tuple[Symbolic, ...]
-) -> Pattern | None:
     shape = graph.types[mask].shape
-    causal = empty = True
-    for lengths in (*trials, {name: min(size, 3) for name, size in trials[-1].items()}):
-        sizes = {**lengths, BATCH: 2}
-        if len(shape) < 2 or max(evaluate(size, sizes) for size in shape) > _LONGEST_CHECKED:
-            return None
+    try:
+        planned = [evaluate(size, sizes) for size in shape]
+    except NameError:
+        return None  # Its size depends on the data.
+    if len(shape) < 2:
+        return None
+    longest = [
+        n if isinstance(size, int) else max(n, _ANY_LENGTH)
+        for size, n in zip(shape, planned, strict=True)
+    ]
+    if (is_causal := _is_causal_within(graph, mask, longest)) is not None:
+        return Pattern(is_causal, ())
+    # A window or a chunk that is no shorter than the planned length hides nothing more.
+    if (is_causal := _is_causal_within(graph, mask, longest[:-2] + planned[-2:])) is None:
+        return None
+    limits = dict(zip(shape[-2:], planned[-2:], strict=True))
+    guards = [symbol(f"{size!r} <= {n}") for size, n in limits.items() if not isinstance(size, int)]
+    return Pattern(is_causal, tuple(guards))
+
+
+def _is_causal_within(graph: Graph, mask: int, lengths: list[int]) -> bool | None:
+    """True if the mask is causal, False if it is empty, and None if neither can be shown."""
+    *leading, rows, columns = (length - 1 for length in lengths)
+
+    def allows(corners: list[tuple[int, int]]) -> bool | None:
+        ends = itertools.product(*({0, last} for last in leading))
+        points = np.array([(*end, *corner) for end in ends for corner in corners], dtype=float)
         try:
-            (values,) = interpret(graph, [mask], {}, sizes, torch.device("cpu"), {})
-        except (RuntimeError, IndexError):
-            if lengths in trials:
-                return None
-            continue  # The model cannot run so short a sequence.
-        allowed = _allowed(values)
-        if allowed is None:
+            value = _constant(_Elements(graph).at(mask, list(points.T)))
+        except _UndecidedError:
             return None
-        empty &= bool(allowed.all())
-        lower = torch.ones(allowed.shape[-2:], dtype=torch.bool).tril()
-        causal &= shape[-2] == shape[-1] != 1 and bool((allowed == lower).all())
-    return Pattern(causal, guards) if causal or empty else None
+        dtype = getattr(torch, graph.types[mask].dtype)
+        if not dtype.is_floating_point:
+            return bool(value)
+        return True if value == 0 else False if value <= torch.finfo(dtype).min else None
+
+    shape = graph.types[mask].shape
+    if shape[-2] != shape[-1] or shape[-1] == 1:
+        return False if allows([(0, 0), (rows, 0), (0, columns), (rows, columns)]) else None
+    if not allows([(0, 0), (rows, 0), (rows, rows)]):
+        return None
+    above = allows([(0, 1), (0, rows), (rows - 1, rows)]) if rows else False
+    return None if above is None else not above
 
 
-def _allowed(mask: Tensor) -> Tensor | None:
-    """Which positions may be attended to, or None for a mask that is a bias."""
-    if not mask.is_floating_point():
-        return mask
-    allowed = mask == 0
-    return allowed if (allowed | (mask <= torch.finfo(mask.dtype).min)).all() else None
+class _Elements:
+    """Derives an element of a value from the ops that made it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._known: dict[tuple[int, bytes], Affine] = {}
+
+    def at(self, value: int, index: Index) -> Affine:
+        """`index` has a position in each dim, or a single stand-in for a value with no dims."""
+        key = value, np.array(index).tobytes()
+        if key not in self._known:
+            node = self._graph.producer(value)
+            if node is None or node.op.random or not node.op.name.startswith("aten."):
+                raise _UndecidedError
+            with np.errstate(all="ignore"):
+                element = np.zeros_like(index[0]) + self._derive(node, index)
+            self._known[key] = _as_dtype(element, self._graph.types[value].dtype)
+        return self._known[key]
+
+    def _derive(self, node: Node, index: Index) -> Affine | float:
+        kind, args = node.op.kind, node.op.args
+
+        def operand(name: str) -> Affine:
+            return self._argument(node, args[name], index)
+
+        if kind in _FILLS:
+            return _FILLS[kind]
+        if kind in ("full", "new_full", "full_like", "scalar_tensor"):
+            return operand("s" if kind == "scalar_tensor" else "fill_value")
+        if kind == "arange":
+            start, step = _number(args.get("start", 0)), _number(args.get("step", 1))
+            return start + _product(index[0], np.full_like(index[0], step))
+        if kind in _COPIES:
+            return operand("self")
+        if kind == "bitwise_not" and node.op.outputs[0].dtype == "bool":
+            return not _truth(operand("self"))
+        if kind in ("copy", "fill"):
+            return operand("src" if kind == "copy" else "value")
+        if kind in _UNARY:
+            return _UNARY[kind](operand("self"))
+        if kind in _BINARY and args.get("alpha", 1) == 1:
+            pair = [operand("self"), operand("other")]
+            for dtype in {each.dtype for each in node.op.inputs if "float" in each.dtype}:
+                pair = [_as_dtype(each, dtype) for each in pair]  # The op computes in it.
+            return _BINARY[kind](*pair)
+        if kind == "div" and args.get("rounding_mode") == "floor":
+            return _floor_divide(operand("self"), operand("other"))
+        if kind == "where" and "self" in args:
+            return operand("self" if _truth(operand("condition")) else "other")
+        if kind == "masked_fill":
+            return operand("value" if _truth(operand("mask")) else "self")
+        if kind in ("tril", "triu"):
+            side = index[-1] - index[-2] - _number(args["diagonal"])
+            return operand("self") if _constant(side <= 0 if kind == "tril" else side >= 0) else 0
+        if kind == "cumsum":
+            return self._running_sum(node, index)
+        if kind == "diff":
+            return self._difference(node, index)
+        if kind == "index" and None not in args["indices"]:
+            return self._indexed(node, index)
+        return self._source(node, self._moved(node, list(index)))
+
+    def _argument(self, node: Node, argument: Any, index: Index) -> Affine:
+        """An argument's element, where the op broadcasts it."""
+        if not isinstance(argument, Operand):
+            return np.full_like(index[0], _number(argument))
+        shape = node.op.inputs[argument.index].shape
+        own = zip(shape, index[len(index) - len(shape) :], strict=True)
+        return self.at(
+            node.inputs[argument.index],
+            [0 * at if size == 1 else at for size, at in own] or [0 * index[0]],
+        )
+
+    def _source(self, node: Node, index: Index) -> Affine:
+        return self.at(node.inputs[0], index)
+
+    def _moved(self, node: Node, index: list[Affine]) -> Index:
+        """Where a view's element lies in its source."""
+        kind, args, zero = node.op.kind, node.op.args, 0 * index[0]
+        if len(node.inputs) != 1 or len(node.outputs) != 1:
+            raise _UndecidedError
+        before, after = node.op.inputs[0].shape, node.op.outputs[0].shape
+        if kind in _RESHAPES and _long_dims(before) == _long_dims(after):
+            kept = iter([at for size, at in zip(after, index, strict=False) if size != 1])
+            return [zero if size == 1 else next(kept) for size in before] or [zero]
+        if kind == "repeat":
+            # Only a dim of size 1 is repeated without wrapping around.
+            dims = list(zip(before, after[-len(before) :], index[-len(before) :], strict=False))
+            if all(size in (1, repeated) for size, repeated, _ in dims):
+                return [zero if size == 1 else at for size, _, at in dims] or [zero]
+        if kind == "slice" and (start := _number(args["start"] or 0)) >= 0:
+            index[args["dim"]] = start + index[args["dim"]] * _number(args["step"])
+            return index
+        if kind == "select" and (position := _number(args["index"])) >= 0:
+            index.insert(args["dim"] % len(before), zero + position)
+            return index[: len(before)]
+        if kind in ("t", "mT", "numpy_T", "transpose") and len(before) >= 2:
+            first, second = args.get("dim0", -2), args.get("dim1", -1)
+            if kind != "numpy_T" or len(before) == 2:
+                index[first], index[second] = index[second], index[first]
+                return index
+        raise _UndecidedError
+
+    def _running_sum(self, node: Node, index: Index) -> Affine:
+        """Decided where everything up to the position is one number."""
+        dim = node.op.args["dim"] % len(index)
+        so_far = [np.concatenate([at, 0 * at if d == dim else at]) for d, at in enumerate(index)]
+        return _constant(self._source(node, so_far)) * (index[dim] + 1)
+
+    def _difference(self, node: Node, index: Index) -> Affine:
+        args, dim = node.op.args, node.op.args["dim"] % len(index)
+
+        def with_position(position: Affine) -> Index:
+            return [position if d == dim else at for d, at in enumerate(index)]
+
+        if args["n"] != 1 or args["append"] is not None or node.op.outputs[0].dtype == "bool":
+            raise _UndecidedError
+        here = self._source(node, index)
+        if args["prepend"] is None:
+            return self._source(node, with_position(index[dim] + 1)) - here
+        if node.op.shape("prepend")[dim] != 1:
+            raise _UndecidedError
+        # The first difference and the later ones must follow one formula.
+        start = with_position(0 * index[dim])
+        first = self._source(node, start) - self.at(node.inputs[1], start)
+        later = here - self._source(node, with_position(index[dim] - 1))
+        if not np.array_equal(first, later):
+            raise _UndecidedError
+        return later
+
+    def _indexed(self, node: Node, index: Index) -> Affine:
+        indices, source, *given = node.op.args["indices"], *node.op.inputs
+        if len(indices) != len(source.shape) or any(each.dtype != "int64" for each in given):
+            raise _UndecidedError
+        positions = [self._argument(node, each, index) for each in indices]
+        if any((position < 0).any() for position in positions):
+            raise _UndecidedError
+        return self._source(node, positions)
+
+
+def _long_dims(shape: Sequence[Size]) -> list[Size]:
+    return [size for size in shape if size != 1]
+
+
+def _number(argument: Any) -> float:
+    if not isinstance(argument, int | float):
+        raise _UndecidedError
+    return argument
+
+
+def _is_constant(value: Affine) -> bool:
+    return bool((value == value[0]).all())
+
+
+def _constant(value: Affine) -> float:
+    if not _is_constant(value):
+        raise _UndecidedError
+    return float(value[0])
+
+
+def _truth(value: Affine) -> bool:
+    """Whether it is other than zero. Between corners of opposite sign it may be either."""
+    return _constant(np.sign(value)) != 0
+
+
+def _as_dtype(value: Affine, name: str) -> Affine:
+    dtype = getattr(torch, name)
+    if dtype == torch.bool:
+        return np.full_like(value, _truth(value))
+    if dtype.is_complex:
+        raise _UndecidedError
+    if dtype.is_floating_point and _is_constant(value):
+        return np.full_like(value, torch.tensor(value[0], device="cpu").to(dtype).item())
+    # Rounding or wrapping around would bend it.
+    if dtype.is_floating_point:
+        highest = 2 / torch.finfo(dtype).eps
+        lowest = -highest
+    else:
+        lowest, highest = max(torch.iinfo(dtype).min, -(2**53)), min(torch.iinfo(dtype).max, 2**53)
+    if not ((lowest <= value) & (value <= highest) & (value == value.round())).all():
+        raise _UndecidedError
+    return value
+
+
+def _product(a: Affine, b: Affine) -> Affine:
+    factor, other = (_constant(a), b) if _is_constant(a) else (_constant(b), a)
+    if not _is_constant(other) and factor % 1:
+        raise _UndecidedError  # Between the corners, values that are not whole may round.
+    return factor * other
+
+
+def _floor_divide(a: Affine, b: Affine) -> float:
+    return _constant(a // _constant(b))
+
+
+def _remainder(a: Affine, b: Affine) -> Affine:
+    return a - _floor_divide(a, b) * b
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Affine, Affine], float]:
+    return lambda a, b: _constant(compare(a, b))
+
+
+def _differ(a: Affine, b: Affine) -> bool:
+    return not np.array_equal(a, b) and _truth(a - b)
+
+
+def _flag(value: Affine) -> bool:
+    if _constant(value) not in (0, 1):
+        raise _UndecidedError
+    return bool(value[0])
+
+
+_FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
+_COPIES = {"to", "_to_copy", "type_as", "clone", "contiguous", "detach", "alias", "expand"}
+_RESHAPES = {"view", "reshape", "unsqueeze", "squeeze"}
+_UNARY: dict[str, Callable[[Affine], Any]] = {
+    "neg": operator.neg,
+    "abs": lambda a: a if _constant(a >= 0) else -a,
+    "logical_not": lambda a: not _truth(a),
+}
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "rsub": lambda a, b: b - a,
+    "mul": _product,
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
+    "eq": lambda a, b: not _differ(a, b),
+    "ne": _differ,
+    **{name: _comparison(getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
+    **dict.fromkeys(["__and__", "bitwise_and"], lambda a, b: _flag(a) & _flag(b)),
+    **dict.fromkeys(["__or__", "bitwise_or"], lambda a, b: _flag(a) | _flag(b)),
+    "logical_and": lambda a, b: _truth(a) & _truth(b),
+    "logical_or": lambda a, b: _truth(a) | _truth(b),
+}

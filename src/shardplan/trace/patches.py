@@ -1,12 +1,17 @@
-"""What is changed in torch and Python while a model is traced, and changed back after."""
+"""What is changed in torch and Python while a model is traced, and changed back after.
+
+A model may be traced during training, beside a loader's or a logger's thread. So each patch acts
+only on the thread that traces.
+"""
 
 import builtins
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
@@ -15,6 +20,7 @@ from torch import Tensor, nn
 
 from shardplan import torch_private
 from shardplan.graph.ir import leaves
+from shardplan.trace.blame import is_users
 from shardplan.trace.calls import Verbatim
 from shardplan.trace.experts import recording_experts
 from shardplan.trace.recorder import Recorder
@@ -30,20 +36,37 @@ def tracing(model: nn.Module, recorder: Recorder, precision: str) -> Iterator[No
         # torch lists its factories once, here. With a patched one on the list, no later
         # `torch.device` or `set_default_device` would reach the real one.
         torch.empty(0)
+    thread = threading.get_ident()
+
+    def is_tracing() -> bool:
+        # A module that is first imported meanwhile may keep a patch, which must work afterwards.
+        return thread == threading.get_ident()
+
+    def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
+        original = getattr(owner, name)
+
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (replacement if is_tracing() else original)(*args, **kwargs)
+
+        return mock.patch.object(owner, name, either)
+
+    asked = partial(_asked_of_cpu, recorder.on_cuda)
     contexts: list[Callable[[], AbstractContextManager[Any]]] = [
         lambda: warnings.catch_warnings(action="ignore"),
-        lambda: _following_modules(model, recorder),
+        lambda: _following_modules(model, recorder, is_tracing),
         lambda: recording_experts(recorder),
         torch_private.announce_tracing,
-        lambda: torch_private.intercept_functions(partial(_function, recorder)),
+        lambda: torch_private.intercept_functions(partial(_function, recorder, is_tracing)),
         lambda: mock.patch.multiple(
             torch, tensor=_keeping_sizes(torch.tensor), as_tensor=_keeping_sizes(torch.as_tensor)
         ),
-        lambda: _refusing(torch, "manual_seed", _SEEDING),
-        lambda: _refusing(torch.autograd, "grad", _BACKWARD),
-        lambda: _refusing(torch.autograd, "backward", _BACKWARD),
-        lambda: mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False),
-        lambda: mock.patch.object(torch.autocast, "__init__", _autocast_on_cpu(recorder.on_cuda)),
+        lambda: patched(torch, "manual_seed", _refusal(_SEEDING)),
+        lambda: patched(torch.autograd, "grad", _refusal(_BACKWARD)),
+        lambda: patched(torch.autograd, "backward", _refusal(_BACKWARD)),
+        lambda: patched(torch.backends.mha, "get_fastpath_enabled", lambda: False),
+        lambda: patched(torch.autocast, "__init__", _autocast_on_cpu(recorder.on_cuda)),
+        lambda: patched(torch, "is_autocast_enabled", asked(torch.is_autocast_enabled)),
+        lambda: patched(torch, "get_autocast_dtype", asked(torch.get_autocast_dtype)),
         lambda: mock.patch.object(builtins, "len", _symbolic_length(len)),
         lambda: torch.device("cpu"),
         torch.enable_grad,
@@ -54,14 +77,21 @@ def tracing(model: nn.Module, recorder: Recorder, precision: str) -> Iterator[No
     with ExitStack() as stack:
         for context in contexts:
             stack.enter_context(context())
-        yield
+        try:
+            yield
+        finally:
+            thread = 0
 
 
 @contextmanager
-def _following_modules(model: nn.Module, recorder: Recorder) -> Iterator[None]:
+def _following_modules(
+    model: nn.Module, recorder: Recorder, is_tracing: Callable[[], bool]
+) -> Iterator[None]:
     paths = {id(module): path for path, module in model.named_modules()}
 
     def enter(module: nn.Module, _: Any) -> None:
+        if not is_tracing():
+            return
         recorder.modules.append(paths.get(id(module), recorder.modules[-1]))
         if torch_private.has_backward_hooks(module):
             raise Untraceable(
@@ -70,16 +100,25 @@ def _following_modules(model: nn.Module, recorder: Recorder) -> Iterator[None]:
             )
 
     def leave(*_: Any) -> None:
-        recorder.modules.pop()
+        if is_tracing():
+            recorder.modules.pop()
 
     hooks = nn.modules.module
     with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
         yield
 
 
-def _function(recorder: Recorder, cls: Any, apply: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _function(
+    recorder: Recorder,
+    is_tracing: Callable[[], bool],
+    cls: Any,
+    apply: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """Record a custom `autograd.Function` as one op, so that it keeps its own backward."""
-    if recorder.inference.is_running:
+    if recorder.inference.is_running or not is_tracing():
         return apply(*args, **kwargs)
     if cls is torch.utils.checkpoint.CheckpointFunction:
         return args[0](*args[2:])
@@ -131,18 +170,26 @@ def _autocast_on_cpu(on_cuda: bool) -> Callable[..., None]:
     return init
 
 
-@contextmanager
-def _refusing(owner: ModuleType, name: str, reason: str) -> Iterator[None]:
-    """A module that is first imported meanwhile may keep the stand-in, so it works afterwards."""
-    original, is_tracing = getattr(owner, name), True
+def _asked_of_cpu(on_cuda: bool, ask: Callable[..., Any]) -> Callable[..., Any]:
+    """A model's question about autocast on the GPU is answered by the region that stands for it."""
 
-    def refuse(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing:
-            raise Untraceable(reason)
-        return original(*args, **kwargs)
+    def answer(device_type: str = "cuda") -> Any:
+        # torch itself asks in order to put the state back.
+        is_models = on_cuda and device_type == "cuda" and is_users(_caller_of_patch())
+        return ask("cpu" if is_models else device_type)
 
-    try:
-        with mock.patch.object(owner, name, refuse):
-            yield
-    finally:
-        is_tracing = False
+    return answer
+
+
+def _caller_of_patch() -> str:
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename == __file__ and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code.co_filename
+
+
+def _refusal(reason: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise Untraceable(reason)
+
+    return refuse

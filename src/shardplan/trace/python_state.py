@@ -109,7 +109,7 @@ class PythonState:
         self._visit(type(thing), label, 0)
 
     def _visit_class(self, cls: type) -> None:
-        for base in filter(_is_own_code, cls.__mro__):
+        for base in filter(is_own_code, cls.__mro__):
             for name, value in list(vars(base).items()):
                 if isinstance(value, FunctionType) or not name.startswith("__"):
                     label = f"{base.__name__}.{name}"
@@ -119,7 +119,7 @@ class PythonState:
 
     def _visit_function(self, function: FunctionType, depth: int) -> None:
         self._visit(getattr(function, "__wrapped__", None), "", depth)
-        if not _is_own_file(function.__code__.co_filename):
+        if not is_own_file(function.__code__.co_filename):
             return
         scope, code = function.__globals__, function.__code__
         for name in filter(scope.__contains__, code.co_names):
@@ -129,8 +129,8 @@ class PythonState:
             self._visit(scope[name], name, depth + 1)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             write = partial(setattr, cell, "cell_contents")
-            self.places.append(Place(name, partial(_content, cell), write))
-            self._visit(_content(cell), name, depth + 1)
+            self.places.append(Place(name, partial(cell_content, cell), write))
+            self._visit(cell_content(cell), name, depth + 1)
         self._visit(function.__defaults__, f"a default argument of {function.__name__}", depth)
 
     def _add_container(self, container: Any, label: str) -> None:
@@ -164,7 +164,7 @@ def _generator(thing: Any, label: str) -> Place | None:
     return None
 
 
-def _content(cell: CellType) -> object:
+def cell_content(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
@@ -175,18 +175,18 @@ def _holds_users_state(thing: object) -> bool:
     if isinstance(thing, logging.Logger) or not isinstance(getattr(thing, "__dict__", 0), dict):
         return False
     cls: Any = type(thing)
-    return isinstance(thing, SimpleNamespace | nn.Module) or _is_own_code(cls)
+    return isinstance(thing, SimpleNamespace | nn.Module) or is_own_code(cls)
 
 
 @cache
-def _is_own_code(cls: type) -> bool:
+def is_own_code(cls: type) -> bool:
     try:
-        return _is_own_file(inspect.getfile(cls))
+        return is_own_file(inspect.getfile(cls))
     except (TypeError, OSError):
         return cls.__module__ == "__main__"
 
 
-def _is_own_file(filename: str) -> bool:
+def is_own_file(filename: str) -> bool:
     return is_users(filename) and "-packages" not in filename
 
 

@@ -4,10 +4,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from shardplan.graph.ir import Graph
+from shardplan.graph.sizes import Symbolic
 from shardplan.trace.inputs import Inputs
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from shardplan.trace.reads import Reads
 
 
 @dataclass(frozen=True)
@@ -22,3 +25,7 @@ class Trace:
     constants: "dict[str, Tensor]"
     profiles: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """What is known so far of how its ops run. The profiler fills it, and the cache keeps it."""
+    step_guards: tuple[Symbolic, ...] = ()
+    """Guards in which `batch` means the rows of the whole step, however it is cut."""
+    reads: "Reads | None" = field(default=None, compare=False, repr=False)
+    """What the model's code read, if that was recorded."""

@@ -2,26 +2,31 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardplan.compat.numbers import symbolic_number
 from shardplan.errors import ShardplanError, TraceError
 from shardplan.graph.ir import Operand
 from shardplan.graph.sizes import symbol
 from shardplan.trace import blame
+from shardplan.trace.assumptions import Variable
 from shardplan.trace.convert import to_graph
 from shardplan.trace.inputs import Inputs, Placeholder
+from shardplan.trace.losses import find_loss, is_scalar, stand_in_loss, without_targets
 from shardplan.trace.mutation import current_value
 from shardplan.trace.patches import tracing
 from shardplan.trace.python_state import PythonState
+from shardplan.trace.reads import Reads, recording
 from shardplan.trace.recorder import Recorder
 from shardplan.trace.replay import Step, check_repeats
 from shardplan.trace.result import Trace
 from shardplan.trace.simplify import simplify
-from shardplan.trace.size_one import extended_to, have_same_values
+from shardplan.trace.size_one import extended_to, have_same_values, squeeze_guards
 from shardplan.trace.stand_ins import StandIns
 from shardplan.trace.traced import Untraceable
 from shardplan.trace.trees import map_tree, tree_leaves
@@ -36,58 +41,64 @@ def trace(
     precision: str = "fp32",
     loss: LossFunction | None = None,
     on_cuda: bool = False,
+    with_reads: bool = False,
+    numbers: Mapping[str, Variable] | None = None,
+    is_whole_step: bool = False,
 ) -> Trace:
     """Trace `model` in the mode that it is in. Its own tensors are neither read nor changed.
 
     The graph holds for `inputs.sizes`, and for any other sizes that pass its guards.
+
+    Args:
+        with_reads: whether to record the attributes that the model's code reads.
+        numbers: by symbol, the Python numbers to leave symbolic. `inputs` may hold some of them.
+        is_whole_step: whether `inputs.sizes` are those of a step, and not of a micro-batch.
     """
+    reads = Reads.of(model) if with_reads else None
+    request = _Request(model, inputs, precision, loss, on_cuda, reads, numbers or {}, is_whole_step)
     # A size of 1 would be taken for a broadcast, so it is traced as 2 where that does as well.
-    traced = _Tracer(model, inputs, precision, loss, on_cuda, fixed=()).trace()
+    traced = _Tracer(request, fixed=()).trace()
     ones = [name for name, size in inputs.sizes.items() if size == 1]
-    if not ones or traced.graph.holds_for(inputs.sizes):
+    sizes = inputs.sizes | {name: variable.read() for name, variable in request.numbers.items()}
+    if not ones or traced.graph.holds_for(sizes):
         return traced
-    special = _Tracer(model, inputs, precision, loss, on_cuda, fixed=ones).trace()
+    special = _Tracer(request, fixed=ones).trace()
     has_same_constants = have_same_values(traced.constants, special.constants)
-    extended = has_same_constants and extended_to(traced.graph, special.graph, inputs.sizes)
+    extended = has_same_constants and extended_to(traced.graph, special.graph, sizes, is_whole_step)
     return replace(traced, graph=extended) if extended else special
 
 
-def find_loss(output: Any) -> Any:
-    """A scalar, a `loss` field or key, or a tuple's first item."""
-    if isinstance(output, Mapping):
-        output = output.get("loss")
-    elif hasattr(output, "loss"):
-        output = output.loss
-    elif isinstance(output, tuple | list) and output:
-        output = output[0]
-    return output if _is_scalar(output) and output.is_floating_point() else None
-
-
-def stand_in_loss(outputs: list[Tensor]) -> Any:
-    """A loss for a model that returns none, so that its backward can be priced and verified."""
-    terms = [output.float().square().mean() for output in outputs if output.requires_grad]
-    return sum(terms[1:], terms[0]) if terms else None
+@dataclass(frozen=True)
+class _Request:
+    model: nn.Module
+    inputs: Inputs
+    precision: str
+    loss: LossFunction | None
+    on_cuda: bool
+    reads: Reads | None
+    numbers: Mapping[str, Variable]
+    is_whole_step: bool
 
 
 class _Tracer:
-    def __init__(
-        self,
-        model: nn.Module,
-        inputs: Inputs,
-        precision: str,
-        loss: LossFunction | None,
-        on_cuda: bool,
-        fixed: Collection[str],
-    ) -> None:
-        self._model, self._inputs, self._precision, self._loss = model, inputs, precision, loss
-        self._recorder = Recorder(on_cuda)
-        self._fixed = fixed
+    def __init__(self, request: _Request, fixed: Collection[str]) -> None:
+        self._request, self._fixed = request, fixed
+        self._model, self._inputs, self._loss = request.model, request.inputs, request.loss
+        self._recorder = Recorder(request.on_cuda)
         self._sizes: dict[int | str, Any] = {
             name: size if name in fixed else self._recorder.symbols.create(name, max(size, 2))
-            for name, size in inputs.sizes.items()
+            for name, size in request.inputs.sizes.items()
         }
 
     def trace(self) -> Trace:
+        with ExitStack() as undo:
+            for name, variable in self._request.numbers.items():
+                assert variable.write is not None
+                undo.callback(variable.write, variable.read())
+                variable.write(symbolic_number(self._recorder.symbols, name, variable.read()))
+            return self._trace()
+
+    def _trace(self) -> Trace:
         recorder, state = self._recorder, PythonState(self._model, [self._loss])
         try:
             step = self._call()
@@ -106,23 +117,32 @@ class _Tracer:
         read = {*(value for node in graph.nodes for value in node.inputs), *step.results}
         graph = replace(graph, constants={k: v for k, v in graph.constants.items() if v in read})
         constants = {name: constants[name] for name in graph.constants}
-        return Trace(graph, self._inputs, step.output, step.has_loss, objects, constants)
+        traced = Trace(graph, self._inputs, step.output, step.has_loss, objects, constants)
+        of_step = () if self._request.is_whole_step else squeeze_guards(graph)
+        return replace(traced, step_guards=of_step, reads=self._request.reads)
 
     def _call(self) -> Step:
-        recorder = self._recorder
+        recorder, precision = self._recorder, self._request.precision
         batch = map_tree(self._inputs.arguments, Placeholder, self._input)
+        batch = map_tree(batch, Variable, lambda _, variable: variable.read())
         inputs = {path: tensor.slot.value for path, tensor in tree_leaves(batch, Tensor).items()}
-        stand_ins = StandIns(self._model, recorder, self._precision)
+        stand_ins = StandIns(self._model, recorder, precision)
         outputs: list[int] = []
 
         def numbered(_: str, tensor: Tensor) -> Operand:
             outputs.append(self._value(tensor))
             return Operand(len(outputs) - 1)
 
-        with stand_ins.installed(), tracing(self._model, recorder, self._precision):
-            output = self._model(**batch)
-            found = self._loss(output, batch) if self._loss else find_loss(output)
-            if self._loss and not _is_scalar(found):
+        watching = self._watching()
+        with stand_ins.installed(), tracing(self._model, recorder, precision):
+            batch = map_tree(batch, Placeholder, self._ones)
+            arguments = without_targets(self._model, batch) if self._loss else batch
+            with watching:
+                output = self._model(**arguments)
+                found = self._loss(output, batch) if self._loss else None
+            if not self._loss:
+                found = find_loss(output, self._depends)
+            if self._loss and not is_scalar(found):
                 raise Untraceable("model.loss did not return a scalar tensor")
             if found is None:
                 tensors = tree_leaves(output, Tensor).values()
@@ -137,10 +157,30 @@ class _Tracer:
             inputs, parameters, buffers, loss, found is not None, template, outputs, updates
         )
 
-    def _input(self, _: str, given: Placeholder) -> Tensor:
-        return self._recorder.source(
-            [self._sizes.get(dim, dim) for dim in given.shape], given.dtype
-        )
+    def _watching(self) -> AbstractContextManager[None]:
+        reads = self._request.reads
+        if reads is None:
+            return nullcontext()
+        return recording(reads, self._model, self._loss, torch.is_grad_enabled())
+
+    def _input(self, _: str, given: Placeholder) -> Tensor | Placeholder:
+        if given.is_ones:
+            return given
+        return self._recorder.source(self._shape(given), given.dtype, given.requires_grad)
+
+    def _ones(self, _: str, given: Placeholder) -> Tensor:
+        return torch.ones(self._shape(given), dtype=given.dtype)
+
+    def _shape(self, given: Placeholder) -> list[Any]:
+        return [self._sizes.get(dim, dim) for dim in given.shape]
+
+    def _depends(self, result: Tensor, source: Tensor) -> bool:
+        recorder, reached = self._recorder, {self._value(source)}
+        wanted = self._value(result)
+        for record in recorder.records:
+            if not reached.isdisjoint(record.inputs):
+                reached.update(v for v in record.outputs if recorder.metas[v].differentiable)
+        return wanted in reached
 
     def _value(self, tensor: Tensor) -> int:
         return current_value(self._recorder, self._recorder.adopt(tensor).slot)
@@ -158,10 +198,6 @@ class _Tracer:
         else:
             place = blame.source_line(error) or _definition(self._model.get_submodule(path))
         return f"Cannot trace module {path or type(self._model).__name__!r}: {cause}.{place}"
-
-
-def _is_scalar(output: Any) -> bool:
-    return isinstance(output, torch.Tensor) and all(type(n) is int and n == 1 for n in output.shape)
 
 
 def _definition(module: nn.Module) -> str:

@@ -3,11 +3,13 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
-from types import SimpleNamespace
+from types import SimpleNamespace, UnionType
 from typing import Any
 
+Kind = type | UnionType
 
-def map_tree(tree: Any, kind: type, function: Callable[[str, Any], Any], path: str = "") -> Any:
+
+def map_tree(tree: Any, kind: Kind, function: Callable[[str, Any], Any], path: str = "") -> Any:
     """A copy of `tree` with `function(path, leaf)` in place of each leaf of type `kind`."""
 
     def mapped(key: object, item: Any) -> Any:
@@ -38,7 +40,7 @@ def map_tree(tree: Any, kind: type, function: Callable[[str, Any], Any], path: s
     return tree
 
 
-def tree_leaves(tree: Any, kind: type) -> dict[str, Any]:
+def tree_leaves(tree: Any, kind: Kind) -> dict[str, Any]:
     found: dict[str, Any] = {}
     map_tree(tree, kind, found.setdefault)
     return found
