@@ -28,7 +28,7 @@ def _plan(text, random):
 
 
 def _ranks_of(recipe):
-    return math.prod(recipe.get(key, 1) for key in ("dp_replicate", "dp_shard", "tp"))
+    return math.prod(recipe.get(key, 1) for key in ("dp_replicate", "dp_shard", "tp", "pp"))
 
 
 def zoo_plan(name, recipe=FSDP, args=None, *, mesh=None, random=None, rows=4, **sections):
@@ -43,13 +43,15 @@ def zoo_plan(name, recipe=FSDP, args=None, *, mesh=None, random=None, rows=4, **
     return _plan(json.dumps(data), random)
 
 
-def own_plan(factory, recipe=FSDP, inputs="zoo_models.py:points", rows=4, batch=None, **model):
+def own_plan(
+    factory, recipe=FSDP, inputs="zoo_models.py:points", rows=4, batch=None, device="cpu", **model
+):
     """For a model of `training_models.py`."""
     data = {
         "model": {"factory": f"training_models.py:{factory}", "inputs": inputs, **model},
         "batch": {"global_size": rows, **(batch or {})},
         "train": {"precision": "fp32"},
-        "cluster": {"device": "cpu", "devices_per_node": _ranks_of(recipe)},
+        "cluster": {"device": device, "devices_per_node": _ranks_of(recipe)},
         "recipe": recipe,
     }
     return _plan(json.dumps(data), None)

@@ -48,7 +48,7 @@ def follow_reshape(tensor: DTensor, spec: Spec, op: Any, args: Any, kwargs: Any)
 
 
 def set_own_gradient_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
-    """Unlike `register_hook`, this works on a frozen tensor, and is told apart from users' hooks."""
+    """Unlike `register_hook`, this works on a frozen tensor, and is not taken for a user's."""
     hooks: Any = tensor._backward_hooks or OrderedDict()
     hooks["shardplan"] = hook
     tensor._backward_hooks = hooks
@@ -73,7 +73,7 @@ def replace_state_dict(model: nn.Module, replace: Callable[[Any], Any]) -> None:
 
 
 def intercept_clipping_norm(handler: Callable[..., Tensor]) -> None:
-    """Have torch's `clip_grad_norm_`, however it was imported, call `handler(stock, grads, ...)`."""
+    """Have `clip_grad_norm_`, however it was imported, call `handler(stock, grads, ...)`."""
     module: Any = nn.utils.clip_grad
     module._get_total_norm = partial(handler, module._get_total_norm)
 

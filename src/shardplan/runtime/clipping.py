@@ -84,6 +84,6 @@ def _refuse_one_by_one(
     stages_with_one = int(counts.sum()) * ranks.stages // ranks.world_size
     if given.max() == 1 and stages_with_one > 1 and not are_all.all():
         raise InputError(
-            "Under pipeline stages, clip_grad_norm_ takes one norm over what all stages pass it, so "
-            "it cannot clip one parameter at a time. Scale each p.grad by its own norm() instead."
+            "Under pipeline stages, clip_grad_norm_ takes one norm over what all stages pass it, "
+            "so it cannot clip one parameter at a time. Scale each p.grad by its own norm()."
         )

@@ -8,7 +8,7 @@ too, and what is written from one is made equal on the replicas.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -30,7 +30,14 @@ from shardplan.runtime.sharded_tensor import (
     replicated,
     sharded,
 )
-from shardplan.runtime.shards import equalize_replicas, gather_whole, meet_for, own_part, split_axes
+from shardplan.runtime.shards import (
+    equalize_replicas,
+    gather_whole,
+    meet_for,
+    note_view,
+    own_part,
+    split_axes,
+)
 from shardplan.torch_private import NON_FINITE_CHECK, shard_of
 
 Args = Sequence[Any]
@@ -207,7 +214,7 @@ def _view(op: Any, args: Args, kwargs: Kwargs) -> Any:
             return _alias(tensor)
         if not is_split(tensor):
             views = op(shard_of(tensor).detach(), *rest, **kwargs)
-            return _mapped(lambda view: replicated(view, tensor.device_mesh), views)
+            return _mapped(partial(_replicated_view, spec_of(tensor)), views)
         look = tensor.look if isinstance(tensor, ShardedView) else torch.detach
         base = _alias(base_of(tensor))
         outline = op(
@@ -224,6 +231,12 @@ def _view(op: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _alias(tensor: ShardedTensor) -> ShardedTensor:
     return wrap(ShardedTensor, shard_of(tensor).detach(), spec_of(tensor))
+
+
+def _replicated_view(base: Spec, view: Tensor) -> ShardedTensor:
+    result = replicated(view, base.mesh)
+    note_view(spec_of(result), base)
+    return result
 
 
 def _lazy_view(base: ShardedTensor, outline: Tensor, look: Callable[[Tensor], Tensor]) -> Tensor:
@@ -272,7 +285,8 @@ def _on_wholes(op: Any, args: Args, kwargs: Kwargs) -> Any:
             return originals[id(value)]
         if is_plain:
             return value
-        alike = [spec_of(each) for each in split if each.shape == value.shape]
+        models = filter(_is_ours, operands) if is_random else split
+        alike = [spec_of(each) for each in models if each.shape == value.shape]
         result = sharded(value, alike[0]) if alike else replicated(value, spec.mesh)
         if may_differ:
             equalize_replicas(shard_of(result), spec_of(result))
@@ -354,6 +368,10 @@ def _lies_as(tensor: Tensor, spec: Spec) -> bool:
         return False
     own = spec_of(tensor)
     return own is spec or (own.shape == spec.shape and own.placements == spec.placements)
+
+
+def _is_ours(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardedTensor)
 
 
 def _is_replicated(tensor: Tensor) -> bool:

@@ -196,7 +196,9 @@ def sharded(whole: Tensor, spec: Spec) -> ShardedTensor:
     """A copy of this rank's part of `whole`, in the placements of `spec`."""
     shard = own_part(whole.detach(), spec).clone(memory_format=torch.contiguous_format)
     like = torch.empty(spec.shape, dtype=whole.dtype, device="meta")
-    return wrap(ShardedTensor, shard, new_spec(spec.mesh, spec.placements, like))
+    if (like.dtype, like.stride()) != (spec.tensor_meta.dtype, spec.stride):
+        spec = new_spec(spec.mesh, spec.placements, like)
+    return wrap(ShardedTensor, shard, spec)
 
 
 def adopted(tensor: DTensor, spec: Spec) -> ShardedTensor:
@@ -225,8 +227,8 @@ def laid_out_like(like: ShardedTensor, value: Tensor, what: str) -> ShardedTenso
     if (value.shape, value.dtype, value.device) != (like.shape, like.dtype, like.device):
         raise InputError(
             f"The {what} of a sharded tensor must stay {like.dtype} {list(like.shape)} on "
-            f"{like.device}, and cannot become {value.dtype} {list(value.shape)} on {value.device}. "
-            "Change the model before shardplan.apply; train.precision sets the dtype."
+            f"{like.device}, and cannot become {value.dtype} {list(value.shape)} on "
+            f"{value.device}. Change the model before apply; train.precision sets the dtype."
         )
     if isinstance(value, DTensor):
         return _resharded(value, spec)

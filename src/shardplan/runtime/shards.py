@@ -6,18 +6,20 @@ before any collective, and a rank that is left alone gets an error instead of wa
 
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardplan.compat.dtensor import Spec
+from shardplan.compat.dtensor import Spec, spec_of
 from shardplan.errors import InputError
-from shardplan.runtime.agreement import DEFAULT_WAIT_S, WAIT_VARIABLE, exchange
+from shardplan.runtime.agreement import DEFAULT_WAIT_S, WAIT_VARIABLE, exchange, gathered
 from shardplan.runtime.collectives import Cut, gather
 from shardplan.runtime.ranks import Ranks
 from shardplan.spmd.layout import Axes, group_size, real_axes
@@ -25,7 +27,9 @@ from shardplan.spmd.layout import Axes, group_size, real_axes
 _PATIENCE = 5
 """How many times longer the other ranks wait than rank 0, to which scripts give slow chores."""
 _ON_ALL_RANKS = "Each rank holds only a part, so do that on all ranks, outside `if rank == 0`."
-_SPLIT_AXES = "_shardplan_split_axes"
+_SPLIT_AXES, _STAGES = "_shardplan_split_axes", "_shardplan_stages"
+_EDIT_TAG = 1
+"""Keeps an edit's values apart from the headers that the same group carries."""
 _ranks: WeakValueDictionary[DeviceMesh, Ranks] = WeakValueDictionary()
 
 
@@ -69,15 +73,37 @@ def meet_all(
     """Each rank's header, once all have come."""
     if ranks.host_group is None:
         return torch.tensor([header], device="cpu")
-    seconds = float(os.environ.get(WAIT_VARIABLE, DEFAULT_WAIT_S))
-    wait = timedelta(seconds=seconds if dist.get_rank() == 0 else seconds * _PATIENCE)
-    try:
+    with _within_limit(what) as wait:
         return exchange(ranks, list(header), activity, wait, within_stage)
+
+
+@contextmanager
+def _within_limit(what: str) -> Iterator[timedelta]:
+    seconds = float(os.environ.get(WAIT_VARIABLE, DEFAULT_WAIT_S))
+    try:
+        yield timedelta(seconds=seconds if dist.get_rank() == 0 else seconds * _PATIENCE)
     except RuntimeError as error:
         raise InputError(
             f"Rank {dist.get_rank()} called {what}, but other ranks ended or did not join it. "
-            f"{_ON_ALL_RANKS} If they are only slow, raise {WAIT_VARIABLE} from {seconds:g} seconds."
+            f"{_ON_ALL_RANKS} If they are only slow, raise {WAIT_VARIABLE} from {seconds:g} "
+            "seconds."
         ) from error
+
+
+def note_tied_weights(model: nn.Module, ranks: Ranks) -> None:
+    """Mark the parameters of which several pipeline stages hold a copy. Their aliases and their
+    gradients share their spec, and so the mark."""
+    own = dict(model.named_parameters())
+    held = gathered(ranks, set(own))[:: ranks.world_size // ranks.stages]
+    for name, parameter in own.items():
+        stages = [stage for stage, names in enumerate(held) if name in names]
+        if len(stages) > 1:
+            vars(spec_of(parameter))[_STAGES] = stages
+
+
+def note_view(view: Spec, base: Spec) -> None:
+    if _STAGES in vars(base):
+        vars(view)[_STAGES] = vars(base)[_STAGES]
 
 
 def gather_whole(shard: Tensor, spec: Spec) -> Tensor:
@@ -115,6 +141,23 @@ def equalize_replicas(shard: Tensor, spec: Spec) -> None:
             group = ranks.device_mesh.get_group(axis)
             dist.broadcast(values.view(-1).view(torch.uint8), group=group, group_src=0)
         shard.copy_(values)
+    if _STAGES in vars(spec) and shard.numel():
+        _copy_from_first_stage(shard, vars(spec)[_STAGES], ranks)
+
+
+def _copy_from_first_stage(shard: Tensor, stages: Sequence[int], ranks: Ranks) -> None:
+    """It goes by way of the hosts, where a stage that does not take part can be given up on."""
+    per_stage, values = ranks.world_size // ranks.stages, shard.cpu().contiguous()
+    first, *others = (dist.get_rank() + (stage - ranks.stage) * per_stage for stage in stages)
+    data, works = values.view(-1).view(torch.uint8), list[Any]()
+    with _within_limit("an edit of a weight that pipeline stages share") as wait:
+        if dist.get_rank() == first:
+            works += [dist.isend(data, other, ranks.host_group, _EDIT_TAG) for other in others]
+        else:
+            works.append(dist.irecv(data, first, ranks.host_group, _EDIT_TAG))
+        for work in works:
+            work.wait(wait)
+    shard.copy_(values)
 
 
 def mean_over_ranks(whole: Tensor, spec: Spec) -> Tensor:

@@ -11,23 +11,26 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, optim
-from torch.distributed.tensor import DTensor, distribute_tensor
 
+from shardplan.compat.dtensor import spec_of
 from shardplan.runtime.parking import fetch, offloads_state, park
+from shardplan.runtime.sharded_tensor import ShardedTensor
+from shardplan.runtime.shards import gather_whole, own_part
+from shardplan.torch_private import shard_of
 
-_NEED_WHOLE_TENSORS = optim.Adafactor, optim.Muon, optim.Rprop
+NEED_WHOLE_TENSORS = optim.Adafactor, optim.Muon, optim.Rprop
 _hidden: WeakKeyDictionary[optim.Optimizer, list[tuple[Tensor, Tensor]]] = WeakKeyDictionary()
 
 
 def before_step(
     optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    groups, needs_whole = optimizer.param_groups, isinstance(optimizer, _NEED_WHOLE_TENSORS)
+    groups, needs_whole = optimizer.param_groups, isinstance(optimizer, NEED_WHOLE_TENSORS)
     alone = [
         (group, parameter)
         for group in groups
         for parameter in group["params"]
-        if offloads_state(parameter) or (needs_whole and isinstance(parameter, DTensor))
+        if offloads_state(parameter) or (needs_whole and isinstance(parameter, ShardedTensor))
     ]
     if not alone:
         return None
@@ -72,14 +75,13 @@ def _update_whole(
     optimizer: optim.Optimizer, step: Any, group: dict[str, Any], parameter: Any
 ) -> None:
     """Every rank updates a gathered copy, with state that is whole too, and keeps its shard."""
-    whole = parameter.full_tensor().clone()
-    whole.grad = parameter.grad.full_tensor()
+    spec = spec_of(parameter)
+    whole = gather_whole(shard_of(parameter), spec).clone()
+    whole.grad = gather_whole(shard_of(parameter.grad), spec)
     optimizer.state[whole] = optimizer.state[parameter]
     _update(optimizer, step, group, whole)
     del optimizer.state[whole]
-    mesh, placements = parameter.device_mesh, parameter.placements
-    shard = distribute_tensor(whole, mesh, placements, src_data_rank=None)
-    parameter.to_local().copy_(shard.to_local())
+    shard_of(parameter).copy_(own_part(whole, spec))
 
 
 def _move_state(
