@@ -110,6 +110,7 @@ def test_an_estimate_of_an_older_cost_model_is_priced_again_and_not_stale(run):
 
 def test_check_passes_over_other_json_in_a_folder(run):
     Path("plans/notes.json").write_text('{"owner": "us"}')
+    Path("plans/checkpoint.json").write_text('{"format_version": 1, "shards": "a", "step": 3}')
     assert run("check", "plans")[:2] == (0, f"{PLAN}: current\n")
 
 
@@ -151,7 +152,7 @@ def test_a_refusal_leaves_the_plan_as_it_was(run, setting, status, message):
 
 def test_only_a_plan_is_overwritten_even_a_damaged_one(run):
     whole = PLAN.read_text()
-    for other in (MODEL, '{"format_version": 1}', "[1]", "{ some notes"):
+    for other in (MODEL, '{"format_version": 1, "shards": "a"}', "[1]", "{ some notes"):
         PLAN.write_text(other)
         status, _, errors = run("plan", "net.toml", "-o", str(PLAN))
         assert (status, PLAN.read_text()) == (2, other) and "is not a plan" in errors

@@ -104,8 +104,14 @@ def may_overwrite(path: Path) -> bool:
         opening = '{"format_version"'
         start = "".join(text.split())[: len(opening)]
         return opening.startswith(start) or (start[0] in "{<" and '"dims_mapping"' in text)
-    own_fields = {"format_version", "mesh", "estimate"}
-    return isinstance(document, dict) and len(own_fields & document.keys()) > 1
+    return is_meant_as_plan(document)
+
+
+def is_meant_as_plan(document: Any) -> bool:
+    """Whether this JSON is a plan, sound or not. A checkpoint's index has a format_version too."""
+    if not isinstance(document, dict) or not {"format_version", "estimate"} & document.keys():
+        return False
+    return 2 * len(document.keys() & Plan.model_fields.keys()) > len(document)
 
 
 def _rounded(value: Any) -> Any:

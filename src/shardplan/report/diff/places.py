@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from shardplan.errors import InputError
 from shardplan.files import read_text
-from shardplan.plan.io import MAX_PLAN_BYTES, loads
+from shardplan.plan.io import MAX_PLAN_BYTES, is_meant_as_plan, loads
 from shardplan.plan.model import Plan
 from shardplan.report.diff.renames import find_renames
 
@@ -187,4 +187,4 @@ def _is_other_json(text: str) -> bool:
         document = json.loads(text)
     except (ValueError, RecursionError):
         return False
-    return not (isinstance(document, dict) and {"format_version", "estimate"} & document.keys())
+    return not is_meant_as_plan(document)
