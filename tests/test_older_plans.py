@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from harness import long
+from harness import long, with_limit
 from pool import on_ranks
 from report_plans import runner
 
@@ -18,6 +18,7 @@ from shardplan.jobs.verify import verify
 from shardplan.models import ModelSource
 from shardplan.plan import dumps, read_plan
 from shardplan.plan.defaults import given_keys, is_among
+from shardplan.plan.model import Schedule
 from shardplan.planning import trace_config
 from shardplan.program.binding import bind
 from shardplan.program.staleness import first_difference
@@ -32,6 +33,10 @@ PLAN = "factory.json"
 
 def stem(path):
     return path.stem
+
+
+def some_long(paths, quick):
+    return [path if path.stem in quick else pytest.param(path, marks=long) for path in paths]
 
 
 @cache
@@ -66,9 +71,7 @@ def test_a_plan_and_its_config_open_whole(path):
     assert all(is_among(key, loaded.given_keys) for key in given_keys(plan))
 
 
-@pytest.mark.parametrize(
-    "path", [*SMALL, *(pytest.param(path, marks=long) for path in LARGE)], ids=stem
-)
+@pytest.mark.parametrize("path", some_long(LARGE + SMALL, ["factory", "lora"]), ids=stem)
 def test_it_passes_check_and_is_priced_again(path, capsys):
     status, output, _ = runner(capsys)("check", path)
     assert status == 0, output
@@ -80,16 +83,17 @@ def _verified(path):
     return verify(plan, ModelSource(plan.config, path.parent))["checks"]
 
 
-@pytest.mark.parametrize("path", SMALL, ids=stem)
+@pytest.mark.parametrize("path", some_long(SMALL, ["stages", "tensor"]), ids=stem)
 def test_it_applies_and_matches_the_unsharded_model(path):
     checks, *_ = on_ranks(read_plan(path).config.cluster.devices, _verified, path)
     assert len(checks) > 1 and all(check["passed"] for check in checks), checks
 
 
-@pytest.mark.parametrize("name", ["tensor", "stages", "wide-heads"])
-def test_it_keeps_its_layouts_and_what_its_schedule_saves(name):
+@pytest.mark.parametrize("name", ["tensor", "wide-heads", pytest.param("stages", marks=long)])
+def test_it_keeps_its_layouts_and_its_traffic(name):
     plan, setting = read_plan(RELEASED / "small" / f"{name}.json"), setting_of(name)
     new = priced_again(plan, setting)
+    assert new.graph.digest != plan.graph.digest
     for field in ("mesh", "micro_batches", "pipeline", "parameters"):
         assert getattr(new, field) == getattr(plan, field)
     assert new.estimate.network_bytes == plan.estimate.network_bytes
@@ -114,7 +118,7 @@ def test_a_real_change_still_makes_it_stale(run, file, old, new, reason):
     assert status == 4 and reason in output
 
 
-@pytest.mark.parametrize("layers", [3, 5])
+@pytest.mark.parametrize("layers", [3, pytest.param(5, marks=long)])
 def test_another_number_of_blocks_is_told_though_their_entries_are_merged(layers):
     graph = setting_of("stages", f"model.args.n_layer={layers}").graph
     difference = first_difference(read_plan(RELEASED / "small" / "stages.json"), graph)
@@ -176,6 +180,20 @@ def test_an_op_that_replaces_a_run_of_ops_takes_over_their_split_and_their_fate(
     found = upgraded(older, setting.trace)
     assert found.ops == expected.ops
     assert set(found.schedule.recompute) >= set(expected.schedule.recompute)
+
+
+def test_a_plan_that_was_short_of_memory_does_not_keep_the_new_wide_casts():
+    plan, setting = read_plan(RELEASED / "small" / "tensor.json"), setting_of("tensor")
+    roomy = plan.model_copy(update={"schedule": Schedule()})
+    tight = roomy.model_copy(update={"config": with_limit(plan.config, 300_000)})
+    assert upgraded(roomy, setting.trace).schedule == Schedule()
+    assert "transformer.h.{0..1}.ln_1:to" in upgraded(tight, setting.trace).schedule.recompute
+
+
+def test_apply_says_once_that_entries_were_derived_again(capsys):
+    with pytest.warns(UserWarning, match="derived again") as caught:
+        status, output, _ = runner(capsys)("apply", RELEASED / "small" / PLAN, "--dry-run")
+    assert (status, len(caught)) == (0, 1), output
 
 
 def test_entries_that_a_new_trace_passes_over_are_named():

@@ -23,7 +23,6 @@ from shardplan.program.decisions import (
 )
 from shardplan.program.derive import derived_strategy
 from shardplan.program.outline import outline, training_outline
-from shardplan.program.staleness import first_difference, parameter_difference  # noqa: F401
 from shardplan.spmd.factored import Factored
 from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh
 from shardplan.spmd.signature import Signature, Strategy

@@ -39,13 +39,14 @@ def derived_strategy(
 
 
 def derived_fates(
-    decisions: Decisions, modules: Collection[str], orphans: Mapping[str, Fate]
+    decisions: Decisions, modules: Collection[str], orphans: Mapping[str, Fate], is_tight: bool
 ) -> dict[Place, Fate]:
     """The fates, extended to the ops in `modules` that would undo what they save.
 
     `orphans` are the schedule's entries that name no op any more. The ops that took their place in
     a module inherit their fate. A cast or a copy shares the fate of the tensor that it is made
-    from, and one that widens a kept tensor for a recomputed op is recomputed too.
+    from. A cast to a wider dtype is recomputed for a recomputed op or where memory `is_tight`, so
+    that backward keeps the narrow tensor, as it did when the plan was made.
     """
     graph, fates = decisions.factored.graph, dict(decisions.fates)
     of_results = {name.partition(":")[0]: f for name, f in orphans.items() if "<" not in name}
@@ -56,7 +57,8 @@ def derived_fates(
         fate = source if node.op.view else fates.get((index, THE_OP), "keep")
         if node.module in modules and not node.op.view:
             if fate == "keep" and _is_copy(node):
-                fate = "recompute" if _widens_for_recomputation(decisions, node) else source
+                is_redone = _widens(node) and (is_tight or _feeds_recomputation(decisions, node))
+                fate = "recompute" if is_redone else source
             elif fate == "keep":
                 fate = of_results.get(node.module, "keep")
             fates[index, THE_OP] = fate
@@ -67,10 +69,13 @@ def derived_fates(
     return {place: fate for place, fate in fates.items() if fate != "keep"}
 
 
-def _widens_for_recomputation(decisions: Decisions, node: Node) -> bool:
+def _feeds_recomputation(decisions: Decisions, node: Node) -> bool:
     readers = decisions.factored.graph.consumers.get(node.outputs[0], [])
-    is_needed = any(decisions.fates.get((index, THE_OP)) == "recompute" for index, _ in readers)
-    return is_needed and node.op.outputs[0].item_size > node.op.inputs[0].item_size
+    return any(decisions.fates.get((index, THE_OP)) == "recompute" for index, _ in readers)
+
+
+def _widens(node: Node) -> bool:
+    return node.op.outputs[0].item_size > node.op.inputs[0].item_size
 
 
 def _is_copy(node: Node) -> bool:

@@ -57,8 +57,8 @@ def parameter_difference(
 
 def changed_modules(plan: Plan, graph: Graph) -> list[str]:
     """Those that run other ops than the plan says, or that it does not know."""
-    planned = Lookup(plan.graph.modules)
-    changed = [name for name, hashed in module_digests(graph).items() if planned.get(name) != hashed]
+    planned, digests = Lookup(plan.graph.modules), module_digests(graph)
+    changed = [name for name, hashed in digests.items() if planned.get(name) != hashed]
     if plan.graph.trace_version == 1:
         as_then = module_digests(graph, with_gradients=True)
         return [name for name in changed if planned.get(name) != as_then[name]]

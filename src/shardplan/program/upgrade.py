@@ -23,6 +23,8 @@ from shardplan.spmd.factored import factorings
 from shardplan.trace.result import Trace
 
 _MOST_NAMED = 3
+_TIGHT = 0.5
+"""A plan under this share of its limit still fits if every tensor that it saves doubles."""
 
 
 def upgraded(plan: Plan, traced: Trace) -> Plan:
@@ -36,7 +38,9 @@ def upgraded(plan: Plan, traced: Trace) -> Plan:
     factored = factorings(graph, tuple(traced.inputs.batched)).on(tuple(plan.mesh.shape))
     decisions = bind(plan, factored, strict=False)
     changed = set(changed_modules(plan, traced.graph))
-    fates = derived_fates(decisions, changed, _orphans(plan, decisions))
+    is_tight = plan.estimate.peak_memory_bytes > _TIGHT * plan.config.cluster.memory_limit
+    may_recompute = plan.config.search.recompute != "none"
+    fates = derived_fates(decisions, changed, _orphans(plan, decisions), is_tight and may_recompute)
     decisions = replace(decisions, fates=fates)
     return plan.model_copy(
         update={
