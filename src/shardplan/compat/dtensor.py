@@ -32,7 +32,7 @@ def new_spec(mesh: DeviceMesh, placements: Sequence[Placement], like: Tensor) ->
 
 
 def wrap(kind: type[_Kind], shard: Tensor, spec: Spec) -> _Kind:
-    return kind.__new__(kind, shard, spec, requires_grad=False)
+    return kind.__new__(kind, shard, spec, requires_grad=False)  # type: ignore[return-value]
 
 
 def set_shard(tensor: DTensor, shard: Tensor) -> None:

@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.runtime.agreement import gathered
 from shardplan.runtime.model import ShardedModel
-from shardplan.trace.tracer import LossFunction, find_loss, stand_in_loss
+from shardplan.trace.losses import find_loss, stand_in_loss, without_targets
+from shardplan.trace.tracer import LossFunction
 from shardplan.trace.trees import map_tree, tree_leaves
 
 TOLERANCE = 1e-4
@@ -66,7 +67,7 @@ def unsharded_step(
     total = torch.zeros((), device=device)
     for batch in batches:
         with torch.autocast(device.type, torch.bfloat16, enabled=precision != "fp32"):
-            output = model(**batch)
+            output = model(**(without_targets(model, batch) if loss_function else batch))
             loss = loss_function(output, batch) if loss_function else find_loss(output)
             if loss is None:
                 loss = stand_in_loss(list(tree_leaves(output, Tensor).values()))

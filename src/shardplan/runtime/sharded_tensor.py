@@ -7,7 +7,7 @@ edit is lost. `dispatch.py` runs the ops; this file has what does not pass throu
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ class ShardedTensor(DTensor):
     """
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         from shardplan.runtime import dispatch  # It imports this module.
 
         return dispatch.dispatch(op, types, args, kwargs or {})
@@ -122,7 +122,7 @@ class ShardedTensor(DTensor):
             "shardplan.save and shardplan.export, or take full_tensor() of each on every rank."
         )
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         """`nn.Parameter` calls this too, so every parameter gets the hook."""
         if self.is_leaf:
             set_own_gradient_hook(self, partial(_as_gradient, spec_of(self)))

@@ -51,7 +51,7 @@ def split_axes(spec: Spec) -> Axes:
     # Nearly every op asks, and tensors that lie alike share a spec.
     if _SPLIT_AXES not in vars(spec):
         sharding = [axis for axis, each in enumerate(spec.placements) if each.is_shard()]
-        vars(spec)[_SPLIT_AXES] = tuple(axis for axis in sharding if spec.mesh.size(axis) > 1)
+        spec.__dict__[_SPLIT_AXES] = tuple(axis for axis in sharding if spec.mesh.size(axis) > 1)
     return vars(spec)[_SPLIT_AXES]
 
 
@@ -98,12 +98,12 @@ def note_tied_weights(model: nn.Module, ranks: Ranks) -> None:
     for name, parameter in own.items():
         stages = [stage for stage, names in enumerate(held) if name in names]
         if len(stages) > 1:
-            vars(spec_of(parameter))[_STAGES] = stages
+            setattr(spec_of(parameter), _STAGES, stages)
 
 
 def note_view(view: Spec, base: Spec) -> None:
     if _STAGES in vars(base):
-        vars(view)[_STAGES] = vars(base)[_STAGES]
+        setattr(view, _STAGES, getattr(base, _STAGES))
 
 
 def gather_whole(shard: Tensor, spec: Spec) -> Tensor:
