@@ -26,7 +26,7 @@ from training import (
     tensors_of,
     whole,
 )
-from weights_models import add_adapter, add_tokens, on_meta, plan_of, pretrained, tiny
+from weights_models import add_adapter, add_tokens, hold_adapter, on_meta, plan_of, pretrained, tiny
 
 from shardplan.compat.pinned import pinned_to_fp32
 from shardplan.runtime.adapters import check_meta_adapters
@@ -58,6 +58,18 @@ def _continues_adapter(plan, base):
         fresh = ["*modules_to_save*"] if model is after else []
         model = applied(model, plan, weights=base, fresh=fresh)
         assert_equal(tensors_of(model), tensors_of(reference))
+
+
+def _continues_adapter_without_wrapper(plan, base):
+    model, reference = on_meta(base), pretrained(base)
+    for each in (model, reference):
+        each.load_adapter(str(base.parent / "adapter"), is_trainable=True)
+    assert_equal(tensors_of(applied(model, plan, weights=base)), tensors_of(reference))
+
+
+@long
+def test_an_adapter_that_transformers_loads_itself_keeps_its_values(base):
+    on_ranks(2, _continues_adapter_without_wrapper, plan_of(base, hold_adapter), base)
 
 
 def test_a_saved_adapter_goes_on_from_its_values_on_a_meta_base(base):
@@ -101,6 +113,10 @@ def _adds_tokens(plan, base):
     reference = add_tokens(pretrained(base))
     torch.testing.assert_close(tensors_of(model), tensors_of(reference), rtol=0, atol=1e-5)
     assert_step_matches(model, reference, batch_for(source_of(plan)))
+
+    model = add_tokens(on_meta(base))
+    model.load_state_dict(reference.state_dict())
+    assert_equal(tensors_of(applied(model, plan)), tensors_of(reference))
 
     model = on_meta(base)
     model.resize_token_embeddings(43, mean_resizing=False)
@@ -185,9 +201,9 @@ def _downloads(plan, cache):
     with mock.patch("huggingface_hub.snapshot_download", snapshot_download):
         model = applied(source_of(plan).build_meta(), plan, weights="someone/model")
     assert_close(tensors_of(model), tensors_of(source_of(plan).build_random(3)))
-    with mock.patch("huggingface_hub.snapshot_download", side_effect=OSError("no such model")):
-        with refused("did not supply it .no such model"):
-            applied(source_of(plan).build_meta(), plan, weights="someone/model")
+    absent = mock.patch("huggingface_hub.snapshot_download", side_effect=OSError("no such model"))
+    with absent, refused("did not supply it .no such model"):
+        applied(source_of(plan).build_meta(), plan, weights="someone/model")
     return calls
 
 

@@ -69,10 +69,20 @@ def add_tokens(model):
     return model
 
 
+def _adapter():
+    import peft
+
+    return peft.LoraConfig(
+        r=2, target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False
+    )
+
+
 def add_adapter(model):
     import peft
 
-    config = peft.LoraConfig(
-        r=2, target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False
-    )
-    return peft.get_peft_model(model, config)
+    return peft.get_peft_model(model, _adapter())
+
+
+def hold_adapter(model):
+    model.add_adapter(_adapter())
+    return model

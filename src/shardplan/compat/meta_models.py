@@ -1,6 +1,6 @@
 """Keeps what PEFT and transformers would lose when a script prepares a model on the meta device.
 
-Loading a saved adapter there drops its values, and leaves no sign of where they came from. Resizing
+Loading a saved adapter or a state dict there drops the values, and leaves no sign of where they came from. Resizing
 the embeddings there fails, since the new rows start from the mean of the old. Both happen before
 `shardplan.apply` is called, so `import shardplan` wraps these methods. The wrappers leave notes for
 `apply` on the modules, and change nothing that a model with real tensors does.
@@ -22,6 +22,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+Method = Callable[..., Any]
 
 _RESIZING = "_shardplan_resizing"
 _LOADED = "_shardplan_loaded"
@@ -46,8 +48,11 @@ def resizing_of(model: nn.Module) -> Resizing | None:
 
 
 def loaded_value(module: nn.Module, attribute: str) -> Tensor | None:
-    """The value that PEFT was to load into a module's meta tensor."""
-    return vars(module).get(_LOADED, {}).get(attribute)
+    """The value that was loaded into a module's tensor while that was on the meta device."""
+    value = vars(module).get(_LOADED, {}).get(attribute)
+    if value is None or getattr(module, attribute).is_meta:
+        return value
+    return getattr(module, attribute)
 
 
 def forget_loaded_values(model: nn.Module) -> None:
@@ -72,68 +77,114 @@ def install() -> None:
 
 
 def _wrap_transformers(modeling: ModuleType) -> None:
-    resize = modeling.PreTrainedModel.resize_token_embeddings
-
-    @functools.wraps(resize)
-    def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(resize).bind(self, *args, **kwargs)
-        call.apply_defaults()
-        weight = getattr(self.get_input_embeddings(), "weight", None)
-        if weight is None:
-            return resize(self, *args, **kwargs)
-        before, from_mean = weight.shape[0], bool(call.arguments["mean_resizing"])
-        if weight.is_meta:
-            call.arguments["mean_resizing"] = False
-        embeddings = resize(*call.args, **call.kwargs)
-        rows = embeddings.weight.shape[0]
-        if rows != before:
-            last = vars(self).get(_RESIZING) or Resizing(before, before, before, from_mean)
-            kept = min(last.kept_rows, rows)
-            vars(self)[_RESIZING] = Resizing(last.original_rows, kept, rows, from_mean)
-        return embeddings
-
-    modeling.PreTrainedModel.resize_token_embeddings = resize_token_embeddings
+    model = modeling.PreTrainedModel
+    _wrap(model, "resize_token_embeddings", _resize_token_embeddings)
+    _wrap(model, "load_adapter", _load_adapter_to_cpu)
+    _wrap(model, "load_state_dict", _load_state_dict)
 
 
 def _wrap_peft(peft_model: ModuleType) -> None:
+    model = peft_model.PeftModel
+    _wrap(model, "__init__", _construct_watched)
+    _wrap(model, "load_adapter", _outside_meta_context)
+    _wrap(model, "load_state_dict", _load_adapter_state)
+
+
+def _wrap(owner: type, name: str, wrapper: Method) -> None:
+    """`wrapper` takes the original method, and then its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def _resize_token_embeddings(resize: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    weight = getattr(model.get_input_embeddings(), "weight", None)
+    if weight is None:
+        return resize(model, *args, **kwargs)
+    call = inspect.signature(resize).bind(model, *args, **kwargs)
+    call.apply_defaults()
+    before, from_mean = weight.shape[0], bool(call.arguments["mean_resizing"])
+    if weight.is_meta:
+        call.arguments["mean_resizing"] = False
+    embeddings = resize(*call.args, **call.kwargs)
+    rows = embeddings.weight.shape[0]
+    if rows != before:
+        last = vars(model).get(_RESIZING) or Resizing(before, before, before, from_mean)
+        kept = min(last.kept_rows, rows)
+        vars(model)[_RESIZING] = Resizing(last.original_rows, kept, rows, from_mean)
+    return embeddings
+
+
+def _construct_watched(construct: Method, model: Any, /, *args: Any, **kwargs: Any) -> None:
+    construct(model, *args, **kwargs)
+    vars(model)[_WATCHED] = True
+
+
+def _outside_meta_context(load: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Under `torch.device("meta")`, even reading a file may give meta tensors."""
     import torch
 
-    wrapper = peft_model.PeftModel
-    construct, load_adapter, load = wrapper.__init__, wrapper.load_adapter, wrapper.load_state_dict
-
-    @functools.wraps(construct)
-    def watched(self: Any, *args: Any, **kwargs: Any) -> None:
-        construct(self, *args, **kwargs)
-        vars(self)[_WATCHED] = True
-
-    @functools.wraps(load_adapter)
-    def reading_real_values(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.get_default_device().type != "meta":
-            return load_adapter(self, *args, **kwargs)
-        with torch.device("cpu"):
-            return load_adapter(self, *args, **kwargs)
-
-    @functools.wraps(load)
-    def keeping_values(self: Any, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        _keep_values(self, state_dict)
-        return load(self, state_dict, *args, **kwargs)
-
-    wrapper.__init__ = watched
-    wrapper.load_adapter = reading_real_values
-    wrapper.load_state_dict = keeping_values
+    if torch.get_default_device().type != "meta":
+        return load(*args, **kwargs)
+    with torch.device("cpu"):
+        return load(*args, **kwargs)
 
 
-def _keep_values(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
-    for path, module in model.named_modules():
-        own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        for attribute, tensor in own:
-            value = state_dict.get(f"{path}.{attribute}")
-            if tensor.is_meta and value is not None and not value.is_meta:
-                vars(module).setdefault(_LOADED, {})[attribute] = value.detach().cpu()
-    for layer in model.modules():
-        base_layer = getattr(layer, "base_layer", None)
-        if base_layer is not None and any(_LOADED in vars(each) for each in layer.modules()):
-            vars(base_layer)[_ADAPTED] = True
+def _load_adapter_to_cpu(load: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers puts an adapter on the model's device, unless the model has a device map."""
+    if model.device.type != "meta" or hasattr(model, "hf_device_map"):
+        return load(model, *args, **kwargs)
+    before = {name for name, tensor in model.state_dict().items() if not tensor.is_meta}
+    model.hf_device_map = {"": "cpu"}
+    try:
+        report = _outside_meta_context(load, model, *args, **kwargs)
+    finally:
+        del model.hf_device_map
+    _note_values(model, {k: v for k, v in model.state_dict().items() if k not in before})
+    return report
+
+
+def _load_state_dict(
+    load: Method, model: Any, /, state_dict: Any, strict: bool = True, assign: bool = False
+) -> Any:
+    if assign:
+        return load(model, state_dict, strict, assign)
+    return _load_adapter_state(load, model, state_dict, strict, assign)
+
+
+def _load_adapter_state(
+    load: Method, model: Any, /, state_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """PEFT loses even values that are assigned, as it then moves them to the base's device."""
+    metas = {name for name, tensor in _named_tensors(model) if tensor.is_meta}
+    result = load(model, state_dict, *args, **kwargs)
+    _note_values(model, {name: state_dict[name] for name in metas if name in state_dict})
+    return result
+
+
+def _named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ]
+
+
+def _note_values(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    for name, value in values.items():
+        if value.is_meta:
+            continue
+        path, _, attribute = name.rpartition(".")
+        vars(model.get_submodule(path)).setdefault(_LOADED, {})[attribute] = value.detach().cpu()
+        steps = name.split(".")
+        for depth, step in enumerate(steps):
+            layer = model.get_submodule(".".join(steps[:depth]))
+            is_added = step in getattr(type(layer), "adapter_layer_names", ())
+            if is_added and hasattr(layer, "base_layer"):
+                vars(layer.base_layer)[_ADAPTED] = True
 
 
 def _after_import(name: str, wrap: Callable[[ModuleType], None]) -> None:

@@ -22,6 +22,7 @@ from shardplan.runtime.agreement import first_disagreement, gathered, meet, toge
 from shardplan.runtime.checkpoint_writer import CheckpointWriter, gathered_on_first
 from shardplan.runtime.export_layout import describe_export
 from shardplan.runtime.model import ShardedModel
+from shardplan.runtime.sharded_tensor import ShardedTensor, is_split
 from shardplan.trace.trees import tree_leaves
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -61,7 +62,7 @@ def save(
             wait_for_saves()
             if keep is not None and (not isinstance(keep, int) or keep < 1):
                 raise InputError(f"keep={keep!r}: give the number of saves to keep, 1 or more.")
-            if tree_leaves(extra, DTensor):
+            if any(map(_needs_other_ranks, tree_leaves(extra, DTensor).values())):
                 raise InputError("extra holds a sharded tensor. Pass its full_tensor() instead.")
             tensors, others = _model_state(sharded)
             described = [
@@ -130,6 +131,11 @@ def _sharded(model: nn.Module) -> ShardedModel:
     if not isinstance(model, ShardedModel):
         raise InputError("Pass the model that shardplan.apply returned, after the path.")
     return model
+
+
+def _needs_other_ranks(tensor: DTensor) -> bool:
+    """A statistic such as `p.norm()` is the same on all ranks, and pickles as a plain tensor."""
+    return not isinstance(tensor, ShardedTensor) or is_split(tensor)
 
 
 def _numbered(optimizer: Optimizers) -> list[tuple[int, Optimizer]]:

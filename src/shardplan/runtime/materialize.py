@@ -76,7 +76,7 @@ class _Entry:
 
     @property
     def loaded(self) -> Tensor | None:
-        """Its value in a saved adapter that was loaded on the meta device."""
+        """What was loaded into it on the meta device, as from a saved adapter."""
         values = (loaded_value(*place) for place in self.places)
         return next((value for value in values if value is not None), None)
 
@@ -161,9 +161,9 @@ def _check_loaded(entries: dict[str, _Entry]) -> None:
     for name, entry in entries.items():
         if entry.loaded is not None and entry.loaded.shape != entry.original.shape:
             raise InputError(
-                f"{name} has shape {list(entry.loaded.shape)} in the saved adapter and "
-                f"{list(entry.original.shape)} in the model. Resize the model first, and load the "
-                "adapter after."
+                f"{name} has shape {list(entry.loaded.shape)} as it was loaded and "
+                f"{list(entry.original.shape)} in the model. Resize the model first, and load "
+                "into it after."
             )
 
 
