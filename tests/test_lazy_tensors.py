@@ -12,6 +12,7 @@ from weights_models import edit_config, on_meta, tiny
 
 from shardplan.checkpoint import quantized, rearranging
 from shardplan.checkpoint.lazy import InMemory, part_shape
+from shardplan.checkpoint.quantization_config import planning_note
 from shardplan.runtime import tensor_files
 from shardplan.runtime.pretrained import Pretrained
 from shardplan.runtime.tensor_files import StoredTensor, find_tensors
@@ -102,7 +103,7 @@ def test_fp8_experts_are_dequantised_in_blocks_that_need_not_divide_them(tmp_pat
     )
     halves = [[w for name, w in sorted(plain.items()) if half in name] for half in ("w1", "w3")]
     assert_equal(_read(tmp_path, EXPERTS), torch.cat(list(map(torch.stack, halves)), 1))
-    assert "dequantised as it loads" in quantized.planning_note(tmp_path.name, tmp_path.parent)
+    assert "dequantised as it loads" in planning_note(tmp_path.name, tmp_path.parent)
 
 
 def _found(folder, tensors, **quantization):
@@ -159,4 +160,4 @@ def test_weights_that_cannot_be_dequantised_are_refused(tmp_path):
         _found(tmp_path, {"w": values, "w_scale_inv": torch.ones(3, 2)}, quant_method="fp8")
     with refused("release is quantised with gptq"):
         _found(tmp_path, {"qweight": torch.zeros(2, dtype=torch.int32)}, quant_method="gptq")
-    assert "will not load" in quantized.planning_note("config.json", tmp_path)
+    assert "will not load" in planning_note("config.json", tmp_path)

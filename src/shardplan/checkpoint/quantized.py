@@ -1,16 +1,14 @@
 """Dequantises fp8 and MXFP4 releases as they are read. Training then goes on in full precision."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardplan.checkpoint import hub
 from shardplan.checkpoint.lazy import LazyTensor, Part, whole_part, with_span
+from shardplan.checkpoint.quantization_config import ADVICE
 from shardplan.checkpoint.rearranging import permuted, reshaped
 from shardplan.errors import InputError
 
@@ -21,43 +19,6 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 """The magnitudes of a 4-bit float. Its highest bit is the sign."""
 _E8M0_BIAS = 127
 _ACTIVATION_SCALES = (".activation_scale", ".input_scale", ".input_scale_ub")
-_ADVICE = "Only fp8 and MXFP4 weights can be dequantised. Use the model's unquantised release."
-
-
-def read_config(path: Path) -> dict[str, Any] | None:
-    """The `quantization_config` in a model's config.json, if there is one."""
-    if not path.is_file():
-        return None
-    try:
-        config = json.loads(path.read_bytes())
-        text_config = config.get("text_config") or {}
-        return config.get("quantization_config") or text_config.get("quantization_config")
-    except (OSError, ValueError, AttributeError) as error:
-        raise InputError(f"{path} is not a model's config ({error!r}).") from None
-
-
-def planning_note(model: str, directory: Path) -> str | None:
-    """What to say of `model.hf` if it is quantised. Its config must be on this machine by now."""
-    path = directory / model
-    if not path.exists():
-        path = hub.cached_folder(model) or path
-    quantization = read_config(path if path.is_file() else path / "config.json")
-    if not quantization:
-        return None
-    if reason := unreadable(quantization):
-        return f"The plan is for the model, but its weights will not load: {model} is {reason}"
-    return f"{model} is quantised. It is planned unquantised, and dequantised as it loads."
-
-
-def unreadable(quantization: Mapping[str, Any] | None) -> str | None:
-    """Why weights with this `quantization_config` cannot be loaded, if they cannot."""
-    if not quantization:
-        return None
-    method = str(quantization.get("quant_method", "an unnamed method"))
-    kind = quantization.get("format") or quantization.get("quant_algo")
-    if "fp8" in method or method == "mxfp4" or kind in ("float-quantized", "FP8"):
-        return None
-    return f"quantised with {method}. {_ADVICE}"
 
 
 def dequantized(
@@ -125,7 +86,7 @@ def _blocks(
 def _mxfp4(name: str, blocks: LazyTensor, scales: LazyTensor) -> LazyTensor:
     """`blocks` is [experts, out, groups, bytes], and the model's weight [experts, in, out]."""
     if len(blocks.shape) != 4 or blocks.shape[:-1] != scales.shape:
-        raise InputError(f"{name} and its scales are not laid out as MXFP4 experts. {_ADVICE}")
+        raise InputError(f"{name} and its scales are not laid out as MXFP4 experts. {ADVICE}")
     return permuted(_Scaled(_Fp4(blocks), scales, [1, 1, 2 * blocks.shape[-1]]), [0, 2, 1])
 
 

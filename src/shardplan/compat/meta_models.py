@@ -92,7 +92,9 @@ def _wrap_peft(peft_model: ModuleType) -> None:
 
 def _wrap(owner: type, name: str, wrapper: Method) -> None:
     """`wrapper` takes the original method, and then its arguments."""
-    original = getattr(owner, name)
+    original = getattr(owner, name, None)
+    if original is None:
+        return  # A release without the method must still import.
 
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import torch
 import torch.distributed as dist
 
-from shardplan.checkpoint.quantized import unreadable
+from shardplan.checkpoint.quantization_config import unreadable
 from shardplan.errors import InputError
 from shardplan.jobs.data import synthetic_batches, text_batches
 from shardplan.jobs.machine import LARGEST_WHOLE_MODEL, weight_bytes

@@ -24,6 +24,7 @@ from shardplan.runtime.optimizers import note_replacement
 from shardplan.runtime.pretrained import Pretrained
 from shardplan.runtime.ranks import Ranks
 from shardplan.runtime.sharded_tensor import sharded_parameter
+from shardplan.runtime.shards import note_tied_weights
 from shardplan.runtime.state_dicts import guard_state_dicts
 from shardplan.spmd.layout import Axes
 from shardplan.trace.stand_ins import stored_dtype
@@ -131,6 +132,7 @@ def materialize(
     guard_state_dicts(model, absent.names, ranks)
     if ranks.stages > 1:
         clip_across_stages(model)
+        note_tied_weights(model, ranks)
     return absent
 
 

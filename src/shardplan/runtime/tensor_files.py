@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardplan.checkpoint import quantized
+from shardplan.checkpoint import quantization_config, quantized
 from shardplan.checkpoint.lazy import LazyTensor, Part
 from shardplan.errors import InputError
 
@@ -64,14 +64,14 @@ def find_tensors(location: Path, label: str) -> dict[str, LazyTensor]:
         raise InputError(f"weights: there is no file or folder {label}.")
     if location.is_dir():
         location /= _entry_file(location, label)
-    quantization = quantized.read_config(location.parent / "config.json")
+    quantization = quantization_config.read_config(location.parent / "config.json")
     paths = [location]
     if location.suffix == ".json":
         paths = [location.parent / name for name in _listed_files(location)]
     stored = {name: tensor for path in paths for name, tensor in _header(path).items()}
     # A config may outlive its quantisation: earlier exports kept the source's.
     is_plain = all(t.dtype.is_floating_point and t.dtype.itemsize > 1 for t in stored.values())
-    if not is_plain and (reason := quantized.unreadable(quantization)):
+    if not is_plain and (reason := quantization_config.unreadable(quantization)):
         raise InputError(f"{label} is {reason}")
     return quantized.dequantized(stored, quantization)
 
