@@ -17,11 +17,14 @@ from torch import Tensor, nn
 
 from shardplan.errors import InputError
 from shardplan.graph.sizes import BATCH
+from shardplan.plan import Plan
 from shardplan.runtime.agreement import HEADER_LENGTH, gathered, summarize
 from shardplan.runtime.ranks import Ranks
 from shardplan.runtime.readback import read_together, sample_of
 from shardplan.spmd.layout import Axes, group_size
 from shardplan.trace.inputs import Inputs, Placeholder
+from shardplan.trace.packing import describe_leak
+from shardplan.trace.result import Trace
 from shardplan.trace.trees import map_tree, tree_leaves
 
 _MOST_LENGTHS = HEADER_LENGTH - 7
@@ -75,12 +78,18 @@ class BatchRules:
     pad_token: int
     declared: Mapping[str, inspect.Parameter]
     """The arguments of `forward`."""
+    against_packing: str | None
+    """Why a packed row is refused, if it is."""
 
     @staticmethod
-    def of(model: nn.Module, planned: Inputs, data_axes: Axes, ranks: Ranks) -> "BatchRules":
+    def of(model: nn.Module, plan: Plan, traced: Trace, ranks: Ranks) -> "BatchRules":
+        planned, data_axes = traced.inputs, tuple(plan.mesh.data_axes)
+        against_packing = None if "position_ids" in planned.tensors else _IS_PACKED
+        if plan.config.batch.masking == "packed":
+            against_packing = describe_leak(traced)
         pad_token = getattr(getattr(model, "config", None), "pad_token_id", None) or 0
         declared = inspect.signature(model.forward).parameters
-        return BatchRules(planned, data_axes, ranks, pad_token, declared)
+        return BatchRules(planned, data_axes, ranks, pad_token, declared, against_packing)
 
     def agree(
         self,
@@ -107,7 +116,9 @@ class BatchRules:
         common = {path: tensors[path] for path, each in placeholders.items() if not each.is_batched}
         is_shared = self.ranks.world_size > self._replicas
         sums, flags = self._read(tensors if is_shared else common, given)
-        problem = next((fault for fault in (_IS_PADDED, _IS_PACKED) if fault in flags), problem)
+        problem = next(
+            (fault for fault in (_IS_PADDED, self.against_packing) if fault in flags), problem
+        )
         form = _hash(arguments, mode, surplus, [sums[path] for path in common])
         seed = int(torch.randint(2**62, (), device="cpu"))
         header = [bool(problem), form, seed if dist.get_rank() == 0 else None, usable.slots]
@@ -197,9 +208,8 @@ class BatchRules:
             flags[_IS_NOT_ONES], flags[_IS_PADDED] = (mask != 1).any(), (mask == 0).any()
             if mask.is_floating_point():
                 flags[_IS_PADDED] &= (mask == 1).any()  # In a bias, a zero hides nothing.
-        is_planned = "position_ids" in self.planned.tensors
-        if isinstance(positions, Tensor) and positions.dim() and not is_planned:
-            flags[_IS_PACKED] = _is_packed(positions, mask)
+        if self.against_packing and isinstance(positions, Tensor) and positions.dim():
+            flags[self.against_packing] = _is_packed(positions, mask)
         return flags
 
     def _describe(self, given: dict[str, Any], sizes: dict[str, int], most_rows: int) -> Any:

@@ -14,7 +14,7 @@ from shardplan.graph.ir import Operand
 from shardplan.graph.sizes import BATCH, STEP_BATCH, Sizes
 from shardplan.kernels.calls import interpret
 from shardplan.plan import Plan
-from shardplan.program.binding import training_graph
+from shardplan.program.binding import bind, training_graph
 from shardplan.program.chunking import chunks_of
 from shardplan.program.lower import Program, lower
 from shardplan.program.upgrade import unmatched_note, upgraded
@@ -28,9 +28,11 @@ from shardplan.runtime.materialize import Absent
 from shardplan.runtime.memory_warnings import MemoryWarnings
 from shardplan.runtime.pipeline import MicroBatchInputs, Pipeline, evaluate_in_turn
 from shardplan.runtime.ranks import Ranks
-from shardplan.runtime.retracing import Retracer, decisions_for, warn
+from shardplan.runtime.rebinding import rebind
+from shardplan.runtime.retracing import Retracer, warn
 from shardplan.runtime.script_backward import Pending, attached
 from shardplan.runtime.variants import Form, Variant, Variants
+from shardplan.spmd.factored import factorings
 from shardplan.spmd.layout import group_size
 from shardplan.spmd.position import Rows
 from shardplan.torch_private import has_backward_hooks
@@ -56,8 +58,9 @@ class Engine:
         self._loss = loss
         self._constants = DeviceCopies(ranks.device)
         self._memory = MemoryWarnings(plan)
-        self._rules = BatchRules.of(model, traced.inputs, self.data_axes, ranks)
-        decisions = decisions_for(plan, traced, training_graph(plan, traced.graph), strict=True)
+        self._rules = BatchRules.of(model, plan, traced, ranks)
+        factoring = factorings(training_graph(plan, traced.graph), tuple(traced.inputs.batched))
+        decisions = bind(plan, factoring.on(ranks.mesh))
         self.planned = Variant(traced, decisions, Form.of(traced.inputs.arguments))
         self.homes = lower(decisions).homes
         """The pipeline stages that hold each parameter."""
@@ -181,7 +184,9 @@ class Engine:
         if "outputs" not in variant.relatives:
             if set(graph.outputs) == {graph.loss} and chunked.loss is not None:
                 graph = replace(chunked, outputs=(chunked.loss,) * len(graph.outputs))
-            decisions = decisions_for(self.plan, variant.trace, graph)
+            decisions = rebind(
+                self.plan, self.planned.decisions, graph, variant.trace.inputs.batched
+            )
             variant.relatives["outputs"] = replace(variant, decisions=decisions)
         return variant.relatives["outputs"] or variant
 

@@ -12,20 +12,18 @@ from torch import nn
 
 from shardplan.errors import InputError, TraceError
 from shardplan.graph.fingerprint import graph_digest
-from shardplan.graph.ir import Graph
 from shardplan.graph.sizes import STEP_BATCH, Sizes
 from shardplan.plan import Plan
-from shardplan.program.binding import bind, training_graph
+from shardplan.program.binding import training_graph
 from shardplan.program.chunking import chunks_of
-from shardplan.program.decisions import Decisions
 from shardplan.runtime.agreement import gathered, together
 from shardplan.runtime.batches import Batch
 from shardplan.runtime.changes import PlannedMembers
 from shardplan.runtime.materialize import Absent
 from shardplan.runtime.ranks import Ranks
 from shardplan.runtime.readback import checksums
+from shardplan.runtime.rebinding import rebind
 from shardplan.runtime.variants import MOST_VARIANTS, Form, Variant, Variants, numbers_in
-from shardplan.spmd.factored import factorings
 from shardplan.trace.assumptions import Assumptions, Variable
 from shardplan.trace.inputs import Inputs, Placeholder
 from shardplan.trace.numbers import pinned, stands_for
@@ -35,11 +33,6 @@ from shardplan.trace.trees import map_tree
 
 _ARGUMENTS = "forward's argument"
 _MOST_NAMED = 3
-
-
-def decisions_for(plan: Plan, traced: Trace, graph: Graph, strict: bool = False) -> Decisions:
-    factored = factorings(graph, tuple(traced.inputs.batched)).on(tuple(plan.mesh.shape))
-    return bind(plan, factored, strict=strict)
 
 
 def warn(message: str) -> None:
@@ -157,7 +150,7 @@ class Retracer:
     def _variant(self, traced: Trace, form: Form, with_loss: bool) -> Variant:
         graph = training_graph(self._plan, traced.graph, strict=False)
         decisions, has_own_loss = (
-            decisions_for(self._plan, traced, graph),
+            rebind(self._plan, self._planned.decisions, graph, traced.inputs.batched),
             with_loss or not self._loss,
         )
         assumptions = self._assumptions_of(traced)
