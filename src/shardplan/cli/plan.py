@@ -69,8 +69,12 @@ def command(
         plan = make_plan(loaded, source, report, None if fresh else earlier_plan(output))
     write_plan(plan, output)
 
+    from shardplan.checkpoint.quantization_config import planning_note
     from shardplan.report.summary import plan_summary
 
+    hf = loaded.config.model.hf
+    if hf and (quantized := planning_note(hf, loaded.directory)):
+        err.print(quantized, style="yellow", soft_wrap=True)
     out.print(plan_summary(plan))
     out.print(f"Wrote {output}", soft_wrap=True)
 
