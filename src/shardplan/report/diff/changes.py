@@ -59,9 +59,16 @@ def edits(old: Plan, new: Plan) -> list[Change]:
     """The changes of input that an upgrade of shardplan cannot explain."""
     defaults = {("config", change.subject) for change in default_changes(old, new)}
     changes = [c for c in input_changes(old, new) if (c.aspect, c.subject) not in defaults]
-    if old.graph.trace_version < new.graph.trace_version:
-        return [change for change in changes if change.aspect not in ("ops", "connections")]
-    return changes
+    if old.graph.trace_version >= new.graph.trace_version:
+        return changes
+    # A tracer decides which ops there are, and so which modules without weights run any.
+    weighted = {family(name.rpartition(".")[0]) for name in new.parameters}
+    return [
+        change
+        for change in changes
+        if change.aspect not in ("ops", "connections")
+        and (change.aspect != "repeats" or family(change.subject) in weighted)
+    ]
 
 
 def decision_changes(old: Plan, new: Plan) -> list[Change]:
