@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import long
+from harness import built, long
 from peft import LoraConfig, PeftModel, get_peft_model
 from pool import on_ranks
 from torch import nn
@@ -27,9 +27,12 @@ from training import (
     whole,
 )
 from weights_models import add_adapter, add_tokens, hold_adapter, on_meta, plan_of, pretrained, tiny
+from zoo import zoo_source
 
+from shardplan.checkpoint.lazy import whole_part
 from shardplan.compat.pinned import pinned_to_fp32
 from shardplan.runtime.adapters import check_meta_adapters
+from shardplan.runtime.pretrained import Pretrained
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +136,20 @@ def _adds_tokens(plan, base):
 
 def test_added_tokens_keep_the_pretrained_rows(base):
     on_ranks(2, _adds_tokens, plan_of(base, add_tokens), base)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("bert", 91), ("gptj", 200), ("t5", 80)])
+def test_resized_tensors_start_as_transformers_starts_them(name, rows, tmp_path):
+    source = zoo_source(name)
+    real, meta = built(source), source.build_meta()
+    real.save_pretrained(tmp_path)
+    for model in (real, meta):
+        model.resize_token_embeddings(rows)
+    weights = Pretrained(meta, str(tmp_path), ())
+    for key, expected in real.named_parameters():
+        found = torch.zeros_like(expected)
+        weights.read_into(found, [key], expected.shape, whole_part(expected.shape))
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 
 ROUTED = {"moe_num_experts": 4, "moe_k": 1, "moe_intermediate_size": 8, "moe_layer_start_index": 0}

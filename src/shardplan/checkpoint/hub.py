@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from shardplan.errors import InputError
@@ -13,8 +14,7 @@ TOKENIZER_FILES = (
     *("*.tiktoken", "added_tokens.json", "special_tokens_map.json", "tokenization_*.py"),
     *("chat_template.*", "additional_chat_templates/*", "*processor_config.json"),
 )
-_INDEX = "model.safetensors.index.json"
-_WEIGHT_FILES = ("model.safetensors", _INDEX, "model*-of-*.safetensors")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -24,7 +24,13 @@ def is_hub_id(weights: str) -> bool:
 
 def latest_revision(repository: str) -> str:
     """The commit that the repository's main branch is at, or was at when last reached."""
-    return _snapshot(repository, None, [_INDEX]).name
+    try:
+        return _snapshot(repository, None, ["config.json"]).name
+    except InputError:
+        # A machine that is offline may have cached the weights and no config.
+        with suppress(InputError):
+            return _snapshot(repository, None, _WEIGHT_FILES, local_files_only=True).name
+        raise
 
 
 def download(repository: str, revision: str) -> Path:

@@ -1,9 +1,9 @@
 """Keeps what PEFT and transformers would lose when a script prepares a model on the meta device.
 
-Loading a saved adapter or a state dict there drops the values, and leaves no sign of where they came from. Resizing
-the embeddings there fails, since the new rows start from the mean of the old. Both happen before
-`shardplan.apply` is called, so `import shardplan` wraps these methods. The wrappers leave notes for
-`apply` on the modules, and change nothing that a model with real tensors does.
+Loading a saved adapter or a state dict there drops the values, and leaves no sign of where they
+came from. Resizing the embeddings there fails, since the new rows start from the mean of the old.
+Both happen before `shardplan.apply` is called, so `import shardplan` wraps these methods. The
+wrappers leave notes for `apply` on the modules, and change nothing that a real model does.
 
 This module is imported by every command, and so imports neither library, nor torch.
 """

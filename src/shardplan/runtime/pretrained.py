@@ -69,7 +69,7 @@ class Pretrained:
         self._replaced = set(map(self._plain, loaded))
         self._persistent = set(model.state_dict(keep_vars=True))
         self._wanted = {self._plain(name): True for name in self._persistent}
-        self._parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+        self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._resizing = resizing_of(self._base)
         stored = find_tensors(location or Path(weights), weights)
         self._found = _by_model_name(stored, self._base, self._wanted)
@@ -162,8 +162,12 @@ class Pretrained:
         return None
 
     def _starts_from_mean(self, names: Sequence[str]) -> bool:
-        is_parameter = names[0] in self._parameters
-        return self._resizing is not None and self._resizing.from_mean and is_parameter
+        """transformers pads buffers with zeros, and so the bias of a head that is tied."""
+        parameter = self._parameters.get(names[0])
+        if self._resizing is None or not self._resizing.from_mean or parameter is None:
+            return False
+        embeddings, head = self._base.get_input_embeddings(), self._base.get_output_embeddings()
+        return parameter.dim() > 1 or getattr(head, "weight", None) is not embeddings.weight
 
     def _plain(self, name: str) -> str:
         return plain_name(name, self._prefix)
