@@ -17,6 +17,7 @@ from shardplan.models.hf_config import silenced
 from shardplan.models.user_code import UserFunction, load_function
 from shardplan.trace.discovery import discover_inputs
 from shardplan.trace.inputs import Inputs
+from shardplan.trace.packing import describe_leak
 from shardplan.trace.result import Trace
 from shardplan.trace.tracer import LossFunction, trace
 from shardplan.trace.trees import map_tree
@@ -119,6 +120,8 @@ class ModelSource:
                 f"The model's {'loss' if traced.has_loss else 'output'} depends on no trainable "
                 "parameter. Look for detach(), no_grad or argmax on the way to it."
             )
+        if batch.masking == "packed" and (leak := describe_leak(traced)):
+            raise InputError(f"batch.masking: {leak}")
         return traced
 
     @cached_property
