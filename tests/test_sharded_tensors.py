@@ -22,6 +22,7 @@ from training import (
     assert_close,
     assert_equal,
     assert_step_matches,
+    assert_training_matches,
     batch_for,
     grads_of,
     own_plan,
@@ -298,6 +299,36 @@ def _penalty_in_a_step(plan):
 
 def test_a_weight_penalty_adds_its_gradient_and_gathers_no_weight():
     on_ranks(2, _penalty_in_a_step, own_plan("Plain"))
+
+
+class _Lamb(torch.optim.Optimizer):
+    """Written for plain tensors, in the ways that such optimizers are."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            mean = self.state[weight].setdefault("mean", torch.zeros(weight.shape))
+            mean.lerp_(weight.grad.data, 0.5)
+            ratio = weight.data.norm().item() / (mean.norm().item() + 1)
+            weight.data.view(-1).sub_(mean.view(-1), alpha=0.1 * ratio)
+
+
+def _other_optimizers(plan):
+    from transformers.optimization import Adafactor
+
+    def compiled(weights):
+        optimizer = torch.optim.SGD(weights, lr=0.1, momentum=0.9)
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        return optimizer
+
+    for kind in (_Lamb, Adafactor, compiled):
+        assert_training_matches(plan, lambda model, kind=kind: kind(model.parameters()))
+
+
+def test_optimizers_that_know_nothing_of_shards_match():
+    on_ranks(2, _other_optimizers, own_plan("Plain"))
 
 
 def _through_a_file(value):

@@ -8,17 +8,31 @@ too, and what is written from one is made equal on the replicas.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from shardplan.compat import dtensor as compat
-from shardplan.compat.dtensor import Spec, new_spec, spec_of, wrap
+from shardplan.compat.dtensor import new_spec, spec_of, wrap
 from shardplan.errors import InputError
+from shardplan.runtime.operands import (
+    Args,
+    Kwargs,
+    first_spec,
+    flattened,
+    gives_plain_result,
+    is_ours,
+    is_plain,
+    is_replicated,
+    lies_as,
+    mapped,
+    operands_of,
+    written_by,
+)
 from shardplan.runtime.reductions import is_reduction, reduce_shards, reduces_by_shards
 from shardplan.runtime.sharded_tensor import (
     ShardedTensor,
@@ -30,25 +44,22 @@ from shardplan.runtime.sharded_tensor import (
     replicated,
     sharded,
 )
+from shardplan.runtime.sharded_views import reshape_in_place, view
 from shardplan.runtime.shards import (
     equalize_replicas,
     gather_whole,
     meet_for,
-    note_view,
     own_part,
-    split_axes,
 )
 from shardplan.torch_private import NON_FINITE_CHECK, shard_of
 
-Args = Sequence[Any]
-Kwargs = dict[str, Any]
 _FACTORIES = "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"
 
 
 def dispatch(op: Any, types: Sequence[type], args: Args, kwargs: Kwargs) -> Any:
     if DTensor in types:
-        spec = _first_spec(_operands(args, kwargs))
-        args, kwargs = _mapped(
+        spec = first_spec(operands_of(args, kwargs))
+        args, kwargs = mapped(
             lambda tensor: adopted(tensor, spec) if type(tensor) is DTensor else tensor,
             (args, kwargs),
         )
@@ -69,9 +80,9 @@ def _handler(op: Any) -> Callable[[Any, Args, Kwargs], Any]:
     if compat.is_composite(op):
         return _decomposed
     if op.is_view:
-        return _view
+        return view
     if torch.Tag.inplace_view in op.tags:
-        return _reshape_in_place
+        return reshape_in_place
     if compat.is_elementwise_on_lists(op):
         return _elementwise_on_lists
     if compat.is_elementwise(op):
@@ -92,23 +103,23 @@ def _elementwise(op: Any, args: Args, kwargs: Kwargs) -> Any:
         if shards is not None:
             result = op(*shards, **kwargs)
             return args[0] if result is shards[0] else _like(args[0], result)
-    operands, written = _operands(args, kwargs), _written(op, args, kwargs)
+    operands, written = operands_of(args, kwargs), written_by(op, args, kwargs)
     leader = _leader(operands, written)
     if leader is None:
         return _on_wholes(op, args, kwargs)
     spec = spec_of(leader)
-    may_differ = any(_is_plain(tensor) and tensor.dim() for tensor in operands)
+    may_differ = any(is_plain(tensor) and tensor.dim() for tensor in operands)
     if may_differ:
         meet_for(compat.op_name(op), spec)
 
     def part(tensor: Tensor) -> Tensor:
-        if _lies_as(tensor, spec):
+        if lies_as(tensor, spec):
             return shard_of(tensor)
         if isinstance(tensor, ShardedTensor):
             return own_part(read_whole(tensor, compat.op_name(op)), spec)
         return own_part(tensor, spec)
 
-    parts, named_parts = _mapped(part, (args, kwargs))
+    parts, named_parts = mapped(part, (args, kwargs))
     result = op(*parts, **named_parts)
     if not written:
         return _like(leader, result)
@@ -126,7 +137,7 @@ def _shards_if_alike(args: Args) -> list[Any] | None:
     for each in args:
         if not isinstance(each, Tensor):
             shards.append(each)
-        elif _lies_as(each, spec):
+        elif lies_as(each, spec):
             shards.append(shard_of(each))
         else:
             return None
@@ -142,8 +153,8 @@ def _leader(operands: list[Tensor], written: list[Tensor]) -> Tensor | None:
     if written:
         spec = spec_of(written[0]) if type(written[0]) is ShardedTensor else None
         fits = spec is not None and spec.shape == shape
-        return written[0] if fits and all(_lies_as(each, spec) for each in written) else None
-    if _gives_plain_result(operands):
+        return written[0] if fits and all(lies_as(each, spec) for each in written) else None
+    if gives_plain_result(operands):
         return None
     return max(fitting, key=is_split)
 
@@ -152,15 +163,15 @@ def _elementwise_on_lists(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """For `_foreach` ops and fused optimizers."""
     shards = _lists_if_alike(args)
     if shards is not None:
-        results = op(*shards, **_mapped(_shard_or_scalar, kwargs))
+        results = op(*shards, **mapped(_shard_or_scalar, kwargs))
         return results and list(map(_like, args[0], results))
     results = []
     for index in range(len(next(each for each in args if isinstance(each, list)))):
         row = [each[index : index + 1] if isinstance(each, list) else each for each in args]
-        if any(isinstance(tensor, ShardedTensor) for tensor in _operands(row, kwargs)):
-            results += _flattened(_elementwise(op, row, kwargs))
+        if any(isinstance(tensor, ShardedTensor) for tensor in operands_of(row, kwargs)):
+            results += flattened(_elementwise(op, row, kwargs))
         else:
-            results += _flattened(op(*row, **kwargs))
+            results += flattened(op(*row, **kwargs))
     return results if compat.has_results(op) else None
 
 
@@ -170,15 +181,15 @@ def _lists_if_alike(args: Args) -> list[Any] | None:
         return None
     specs, shards = list(map(spec_of, args[0])), [list(map(shard_of, args[0]))]
     for each in args[1:]:
-        tensors = _flattened(each)
+        tensors = flattened(each)
         if not tensors:
             shards.append(each)
-        elif isinstance(each, list) and all(map(_lies_as, each, specs)):
+        elif isinstance(each, list) and all(map(lies_as, each, specs)):
             shards.append(list(map(shard_of, each)))
-        elif any(t.dim() for t in tensors) or _gives_plain_result([*args[0], *tensors]):
+        elif any(t.dim() for t in tensors) or gives_plain_result([*args[0], *tensors]):
             return None
         else:
-            shards.append(_mapped(_shard_or_scalar, each))
+            shards.append(mapped(_shard_or_scalar, each))
     return shards
 
 
@@ -191,7 +202,7 @@ def _shard_or_scalar(tensor: Tensor) -> Tensor:
 def _reduction(op: Any, args: Args, kwargs: Kwargs) -> Any:
     name, options = compat.op_name(op), compat.by_name(op, args, kwargs)
     given = options.pop("self")
-    tensors = _flattened(given)
+    tensors = flattened(given)
     are_ours = all(type(tensor) is ShardedTensor for tensor in tensors)
     are_ours = are_ours and len({id(spec_of(tensor).mesh) for tensor in tensors}) == 1
     if are_ours and any(map(is_split, tensors)) and reduces_by_shards(name, tensors, options):
@@ -206,63 +217,19 @@ def _reduction(op: Any, args: Args, kwargs: Kwargs) -> Any:
     return _on_wholes(op, args, kwargs)
 
 
-def _view(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    tensor, rest = args[0], args[1:]
-    # A view is an inference tensor only if its base is.
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        if compat.op_name(op) in ("detach", "alias") and type(tensor) is ShardedTensor:
-            return _alias(tensor)
-        if not is_split(tensor):
-            views = op(shard_of(tensor).detach(), *rest, **kwargs)
-            return _mapped(partial(_replicated_view, spec_of(tensor)), views)
-        look = tensor.look if isinstance(tensor, ShardedView) else torch.detach
-        base = _alias(base_of(tensor))
-        outline = op(
-            look(torch.empty(base.shape, dtype=base.dtype, device="meta")), *rest, **kwargs
-        )
-        if isinstance(outline, Tensor):
-            return _lazy_view(base, outline, lambda whole: op(look(whole), *rest, **kwargs))
-
-        def piece(index: int) -> Callable[[Tensor], Tensor]:
-            return lambda whole: op(look(whole), *rest, **kwargs)[index]
-
-        return [_lazy_view(base, each, piece(index)) for index, each in enumerate(outline)]
-
-
-def _alias(tensor: ShardedTensor) -> ShardedTensor:
-    return wrap(ShardedTensor, shard_of(tensor).detach(), spec_of(tensor))
-
-
-def _replicated_view(base: Spec, view: Tensor) -> ShardedTensor:
-    result = replicated(view, base.mesh)
-    note_view(spec_of(result), base)
-    return result
-
-
-def _lazy_view(base: ShardedTensor, outline: Tensor, look: Callable[[Tensor], Tensor]) -> Tensor:
-    """`outline` is the view on the meta device."""
-    is_same = (outline.shape, outline.stride()) == (base.shape, base.stride())
-    if is_same and outline.dtype == base.dtype and not (outline.is_conj() or outline.is_neg()):
-        return _alias(base)
-    mesh, nothing = base.device_mesh, shard_of(base).new_empty(0, dtype=outline.dtype)
-    view = wrap(ShardedView, nothing, new_spec(mesh, [Replicate()] * mesh.ndim, outline))
-    view.base, view.look = base, look
-    return view
-
-
 def _on_wholes(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    operands, written = _operands(args, kwargs), _written(op, args, kwargs)
+    operands, written = operands_of(args, kwargs), written_by(op, args, kwargs)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    if not (written or is_random) and all(map(_is_replicated, operands)):
+    if not (written or is_random) and all(map(is_replicated, operands)):
         # The short way, for what is done with statistics.
-        mesh, (given, named) = spec_of(operands[0]).mesh, _mapped(shard_of, (args, kwargs))
-        return _mapped(lambda value: replicated(value, mesh), op(*given, **named))
+        mesh, (given, named) = spec_of(operands[0]).mesh, mapped(shard_of, (args, kwargs))
+        return mapped(lambda value: replicated(value, mesh), op(*given, **named))
     split = [base_of(tensor) for tensor in operands if is_split(tensor)]
     changed = [base_of(tensor) for tensor in written if isinstance(tensor, ShardedTensor)]
-    may_differ = is_random or any(_is_plain(tensor) and tensor.dim() for tensor in operands)
-    is_plain = _gives_plain_result(operands)
-    spec = spec_of(split[0]) if split else _first_spec(operands)
-    if split or (may_differ and (changed or not is_plain)):
+    may_differ = is_random or any(is_plain(tensor) and tensor.dim() for tensor in operands)
+    stays_plain = gives_plain_result(operands)
+    spec = spec_of(split[0]) if split else first_spec(operands)
+    if split or (may_differ and (changed or not stays_plain)):
         meet_for(compat.op_name(op), spec)
     # Views of one tensor share one gathered copy, so that each sees what another is given.
     wholes: dict[int, Tensor] = {}
@@ -283,37 +250,23 @@ def _on_wholes(op: Any, args: Args, kwargs: Kwargs) -> Any:
     def returned(value: Tensor) -> Tensor:
         if written and id(value) in originals:
             return originals[id(value)]
-        if is_plain:
+        if stays_plain:
             return value
-        models = filter(_is_ours, operands) if is_random else split
+        models = filter(is_ours, operands) if is_random else split
         alike = [spec_of(each) for each in models if each.shape == value.shape]
         result = sharded(value, alike[0]) if alike else replicated(value, spec.mesh)
         if may_differ:
             equalize_replicas(shard_of(result), spec_of(result))
         return result
 
-    given, named = _mapped(whole, (args, kwargs))
+    given, named = mapped(whole, (args, kwargs))
     results = op(*given, **named)
     for base in changed:
         if is_split(base):
             shard_of(base).copy_(own_part(wholes[id(base)], spec_of(base)))
         if may_differ:
             equalize_replicas(shard_of(base), spec_of(base))
-    return _mapped(returned, results)
-
-
-def _reshape_in_place(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    tensor = args[0]
-    if compat.op_name(op) == "detach_":
-        return tensor
-    if is_split(tensor) or len(_operands(args, kwargs)) > 1:
-        raise InputError(
-            f"{compat.op_name(op)}() would change the shape or the memory of a sharded tensor. Use "
-            "the form that returns a new tensor, or copy_() to set its values."
-        )
-    shard = op(shard_of(tensor), *args[1:], **kwargs)
-    compat.follow_reshape(tensor, spec_of(replicated(shard, tensor.device_mesh)), op, args, kwargs)
-    return tensor
+    return mapped(returned, results)
 
 
 def _new_tensor(op: Any, args: Args, kwargs: Kwargs) -> Tensor:
@@ -336,18 +289,18 @@ def _without_values(op: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _unscale(op: Any, args: Args, kwargs: Kwargs) -> None:
     """`GradScaler` must skip the step on all ranks, of every pipeline stage, or on none."""
-    grads, found, inverse_scale = _mapped(_shard_or_scalar, args)
+    grads, found, inverse_scale = mapped(_shard_or_scalar, args)
     op(grads, found, inverse_scale)
     dist.all_reduce(found, dist.ReduceOp.MAX)
 
 
 def _collective(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    if any(map(is_split, _operands(args, kwargs))):
+    if any(map(is_split, operands_of(args, kwargs))):
         raise InputError(
             "A sharded model's weights and gradients are already those of all ranks, so remove "
             "this collective. For a rank's own part, call to_local()."
         )
-    return op(*_mapped(_shard_or_scalar, args), **kwargs)
+    return op(*mapped(_shard_or_scalar, args), **kwargs)
 
 
 def _like(leader: Tensor, result: Any) -> Any:
@@ -361,66 +314,3 @@ def _like(leader: Tensor, result: Any) -> Any:
             outline = torch.empty(spec.shape, dtype=result.dtype, device="meta")
         spec = new_spec(spec.mesh, spec.placements, outline)
     return wrap(ShardedTensor, result, spec)
-
-
-def _lies_as(tensor: Tensor, spec: Spec) -> bool:
-    if type(tensor) is not ShardedTensor:
-        return False
-    own = spec_of(tensor)
-    return own is spec or (own.shape == spec.shape and own.placements == spec.placements)
-
-
-def _is_ours(tensor: Tensor) -> bool:
-    return isinstance(tensor, ShardedTensor)
-
-
-def _is_replicated(tensor: Tensor) -> bool:
-    return type(tensor) is ShardedTensor and not split_axes(spec_of(tensor))
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return not isinstance(tensor, DTensor)
-
-
-def _gives_plain_result(operands: list[Tensor]) -> bool:
-    """A plain scalar counts as a Python number, as an optimizer's step count must, unless it takes
-    part in autograd, as a loss does."""
-    plain = [tensor for tensor in operands if not isinstance(tensor, DTensor)]
-    if not plain:
-        return False
-    is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
-    return is_recorded or compat.is_in_backward() or any(tensor.dim() for tensor in plain)
-
-
-def _first_spec(operands: list[Tensor]) -> Spec:
-    return next(spec_of(tensor) for tensor in operands if isinstance(tensor, ShardedTensor))
-
-
-def _operands(args: Args, kwargs: Kwargs) -> list[Tensor]:
-    return _flattened([*args, *kwargs.values()])
-
-
-def _written(op: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    return _flattened(compat.written_arguments(op, args, kwargs))
-
-
-def _flattened(value: Any) -> list[Any]:
-    if not isinstance(value, list | tuple):
-        return [value] if isinstance(value, Tensor) else []
-    tensors = []
-    for item in value:
-        if isinstance(item, Tensor):
-            tensors.append(item)
-        elif isinstance(item, list | tuple):
-            tensors += _flattened(item)
-    return tensors
-
-
-def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, list | tuple):
-        return type(value)([_mapped(function, item) for item in value])
-    if isinstance(value, dict):
-        return {key: _mapped(function, item) for key, item in value.items()}
-    return value

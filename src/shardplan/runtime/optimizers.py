@@ -85,8 +85,7 @@ def _shards_if_alike(operands: Sequence[list[Tensor]]) -> None:
 
 @cache
 def _install() -> None:
-    register_optimizer_step_pre_hook(check_optimizer)
-    register_optimizer_step_pre_hook(_shard_loaded_state)
-    register_optimizer_step_pre_hook(before_step)
-    register_optimizer_step_post_hook(after_step)
-    register_optimizer_step_pre_hook(_step_on_shards)
+    # The hooks see every optimizer of the process, and a compiled step must not trace them.
+    for hook in (check_optimizer, _shard_loaded_state, before_step, _step_on_shards):
+        register_optimizer_step_pre_hook(torch.compiler.disable(hook))
+    register_optimizer_step_post_hook(torch.compiler.disable(after_step))
