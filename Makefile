@@ -67,6 +67,7 @@ split-memory: $(INSTALLED)
 training: $(INSTALLED)
 	$(SCRIPT) benchmarks/load_memory.py
 	$(SCRIPT) benchmarks/finetune_resume.py
+	$(SCRIPT) benchmarks/finetune_cuda.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -160,11 +160,6 @@ def set_timeout(group: Any, timeout: Any) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
 
 
-def hook_count(module: torch.nn.Module) -> int:
-    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks)
-
-
 NEEDS_VALUES = DataDependentOutputException, DynamicOutputShapeException
 """What an op raises when fake tensors are not enough for it."""
 

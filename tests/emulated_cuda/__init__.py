@@ -106,7 +106,7 @@ def _device_functions(count):
         "is_initialized": lambda: True,
         "is_bf16_supported": lambda *_, **__: True,
         "device_count": lambda: count,
-        "current_device": library().get_device,
+        "current_device": lambda: library().get_device(),
         "set_device": _set_device,
         # A class, since torch tests for instances of it.
         "device": type("device", (), {"__new__": lambda _, device: _on_device(device)}),

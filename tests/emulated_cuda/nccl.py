@@ -255,4 +255,5 @@ def install():
         module.ProcessGroupNCCL = Communicator
         module.batch_isend_irecv = batch_isend_irecv
     c10d._NCCL_AVAILABLE = True
+    c10d.default_pg_nccl_timeout = Communicator.Options._timeout
     torch.cuda.nccl.version = lambda: (2, 28, 9)

@@ -19,9 +19,10 @@ from shardplan.models.hf_config import silenced
 from shardplan.plan import Plan
 from shardplan.runtime.apply import config_directory, trace_as_planned
 from shardplan.runtime.batches import Batch
-from shardplan.runtime.engine import Engine, Variant
+from shardplan.runtime.engine import Engine
 from shardplan.runtime.host import HostMemory, Wait
 from shardplan.runtime.parking import offload_state_of
+from shardplan.runtime.variants import Variant
 from shardplan.solve.repricing import up_to_date
 from shardplan.spmd.layout import Axes
 from shardplan.torch_private import (

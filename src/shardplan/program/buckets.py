@@ -43,7 +43,7 @@ class Bucket:
         return self.residency != "accumulated" and bool(self.axes)
 
 
-def buckets_of(program: Program, stage: Stage, backend: Backend | bool) -> tuple[Bucket, ...]:
+def buckets_of(program: Program, stage: Stage, backend: Backend) -> tuple[Bucket, ...]:
     decisions, factored = program.decisions, program.decisions.factored
     groups: dict[tuple[Axes, Axes, Residency, bool, str, bool], list[Member]] = {}
     for name in stage.parameters:
@@ -71,7 +71,7 @@ def buckets_of(program: Program, stage: Stage, backend: Backend | bool) -> tuple
         )
         groups.setdefault(key, []).append(Member(slot, kind.shape, atoms, storage, way))  # type: ignore[arg-type]
     buckets = (Bucket(*key, tuple(members)) for key, members in groups.items())
-    if not backend if isinstance(backend, bool) else backend.packs_all_gradients:
+    if backend.packs_all_gradients:
         return tuple(buckets)
     return tuple(part for bucket in buckets for part in _large_gradients_apart(bucket))
 

@@ -56,10 +56,6 @@ class Ranks(Peers):
         self.bytes: Counter[tuple[str, Axes]] = Counter()
         """The whole buffers of the collectives so far, by kind and axes."""
 
-    @property
-    def is_gloo(self) -> bool:
-        return not self.backend.is_cuda
-
     def all_gather(self, tensor: Tensor, axes: Axes) -> Pending:
         """The ranks' tensors, stacked."""
         result = tensor.new_empty((group_size(self.mesh, axes), *tensor.shape))
