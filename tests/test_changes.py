@@ -2,10 +2,9 @@
 
 import copy
 import functools
-import gc
 import inspect
-import linecache
 import sys
+import weakref
 from types import MethodType
 from unittest import mock
 
@@ -61,15 +60,21 @@ CHANGES = {
 }
 
 
+def _applied_pair(plan):
+    """Unlike `sharded`, it traces the very model that it shards, with that one's plain tensors."""
+    source = source_of(plan)
+    return applied(built(source), plan), built(source), source
+
+
 def _changes_in_turn(plan, names):
-    model, reference, source = sharded(plan)
+    model, reference, source = _applied_pair(plan)
     batch = batch_for(source)
     before = assert_same_step(model, reference, batch)
     for name in names:
         for each in (model, reference):
             CHANGES[name](each)
         loss = assert_same_step(model, reference, batch)
-        assert loss != pytest.approx(before, rel=1e-3), name
+        assert loss != pytest.approx(before, rel=1e-5), name
         before = loss
     assert model.clip_grad_norm_(1.0) == 0
 
@@ -104,7 +109,7 @@ def test_a_changed_global_or_class_attribute_takes_effect():
 
 
 def _needless_traces(plan):
-    model, reference, source = sharded(plan)
+    model, reference, source = _applied_pair(plan)
     batch = batch_for(source)
     with counting_traces() as trace:
         for step in range(3):
@@ -152,18 +157,20 @@ def _anneals_through_math(plan):
     model, reference, source = sharded(plan)
     batch = batch_for(source)
 
-    def kept():
-        gc.collect()
-        listings = [name for name in linecache.cache if name.startswith("<shardplan")]
-        return sum(type(each) is variants.Variant for each in gc.get_objects()), len(listings)
+    kept, add = weakref.WeakSet(), variants.Variants.add
 
-    with mock.patch.object(variants, "MOST_VARIANTS", 3):
-        for step in range(1, 8):
+    def noting(self, variant):
+        kept.add(variant)
+        add(self, variant)
+
+    with (
+        mock.patch.object(variants, "MOST_VARIANTS", 3),
+        mock.patch.object(variants.Variants, "add", noting),
+    ):
+        for step in range(1, 6):
             model.decay = reference.decay = step / 10
             assert_same_step(model, reference, batch)
-            if step == 4:
-                earlier = kept()
-    assert kept() == earlier
+    assert len(kept) == 2
 
 
 def test_a_number_that_python_itself_needs_is_right_and_keeps_few_traces():

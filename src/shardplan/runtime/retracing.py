@@ -106,8 +106,10 @@ class Retracer:
 
     def _changes(self, candidates: list[Variant]) -> list[Variable]:
         """What sets the model apart from the trace that it is most like."""
-        found = [list(each.assumptions.changes()) for each in candidates if each.assumptions]
-        return min(found, key=len, default=[])
+        watched = [each.assumptions for each in candidates if each.assumptions]
+        found = [(list(each.changes()), each.free.values()) for each in watched]
+        changes, free = min(found, key=lambda pair: len(pair[0]), default=([], ()))
+        return [*changes, *(number for number in free if number.read() != number.traced)]
 
     def _share_state(self, changes: list[Variable]) -> list[str]:
         """Learn what other pipeline stages have frozen. Returns what changed on every rank."""

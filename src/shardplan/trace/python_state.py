@@ -48,10 +48,11 @@ class PythonState:
     user's own functions, and random generators."""
 
     def __init__(self, model: nn.Module, functions: Iterable[object]) -> None:
-        self.places = [
+        self._shared_generators = [
             Place("Python's random generator", random.getstate, random.setstate, True),
             Place("NumPy's random generator", np.random.get_state, np.random.set_state, True),
         ]
+        self.places = list(self._shared_generators)
         self._caches: list[Any] = []
         self._seen: dict[int, object] = {}
         modules = list(model.modules())
@@ -62,6 +63,10 @@ class PythonState:
             self._visit_object(module, "self", 0)
         for function in functions:
             self._visit(function, "", 0)
+
+    def leave_shared_generators(self) -> None:
+        """Other threads' draws are neither the model's nor to be undone."""
+        self.places = [place for place in self.places if place not in self._shared_generators]
 
     def changed(self) -> list[Place]:
         return [place for place in self.places if not _is_same(place.read(), place.original)]

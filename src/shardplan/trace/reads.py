@@ -6,6 +6,7 @@ model for itself, such as a step counter, is never read, and so never forces a n
 
 import dis
 import enum
+import random
 import sys
 import threading
 from collections import deque
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 from unittest import mock
 
@@ -29,6 +30,8 @@ MOST_ITEMS = 10_000
 """Of a longer container, only the length is watched."""
 VALUES = (bool, int, float, complex, str, bytes, range, type(None), enum.Enum, np.generic)
 CONTAINERS = dict, list, tuple, set, frozenset, deque
+_METHODS = MethodType, BuiltinMethodType
+_GENERATORS = random.Random, np.random.RandomState
 _WITHOUT_SETTINGS = {"builtins", "logging", "numpy", "shardplan", "sympy", "threading", "torch"}
 """Packages whose objects, other than modules, hold nothing that a script would set."""
 
@@ -40,6 +43,7 @@ class Reads:
     attributes: dict[type, set[str]] = field(default_factory=dict)
     """By class and not by object, so that they describe a copy of the model too."""
     asks_for_grad_mode: bool = False
+    may_draw: bool = False
 
     @staticmethod
     def of(model: nn.Module) -> "Reads":
@@ -55,8 +59,8 @@ class Walker:
     def __init__(self) -> None:
         self._seen: dict[int, object] = {}
         self._open: set[int] = set()
-        self.code_names: set[str] = set()
-        """The names that the user's own functions mention."""
+        self.may_draw = False
+        """Whether some function refers to Python's or NumPy's global random generator."""
 
     def on_entry(self, label: str, holder: Any, key: Any) -> None:
         """An item of a container or a namespace, which may be missing."""
@@ -145,12 +149,14 @@ class Walker:
         if not is_watched:
             return
         variables, names = _names_in(code)
+        methods = (scope[name] for name in variables if isinstance(scope.get(name), _METHODS))
+        owners = (method.__self__ for method in methods)
+        self.may_draw |= "random" in names or any(isinstance(o, _GENERATORS) for o in owners)
         if not is_own:
             # A library's globals may be patched, but what lies behind them is its own business.
             for name in variables:
                 self.on_entry(name, scope, name)
             return
-        self.code_names.update(names)
         self.visit((function.__defaults__, function.__kwdefaults__), f"{code.co_name}'s defaults")
         for name in variables:
             self.follow(name, scope, name)
@@ -281,4 +287,5 @@ def recording(
         try:
             yield
         finally:
+            reads.may_draw |= walker.may_draw
             thread = 0  # A module that was first imported meanwhile may have kept `answer`.

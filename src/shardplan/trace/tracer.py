@@ -1,6 +1,7 @@
 """Traces a model's forward pass into a graph, without weights and without running a kernel."""
 
 import inspect
+import threading
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
@@ -102,6 +103,9 @@ class _Tracer:
         recorder, state = self._recorder, PythonState(self._model, [self._loss])
         try:
             step = self._call()
+            reads = self._request.reads
+            if reads and not reads.may_draw and threading.active_count() > 1:
+                state.leave_shared_generators()
             converted = to_graph(recorder, step)
             check_repeats(recorder, state, step, self._call)
         except ShardplanError:
