@@ -344,6 +344,22 @@ def test_inputs_get_their_gradients(how):
     on_ranks(2, _input_gradients, changing_plan(**how))
 
 
+def _chained(plan):
+    (front, plain_front, source), (back, plain_back, _) = sharded(plan), sharded(plan)
+    batch = batch_for(source, rows=4)
+    for first, second, given in [
+        (front, back, own_part(front, batch)),
+        (plain_front, plain_back, batch),
+    ]:
+        second(x=first(**given)["logits"].repeat(1, 1, 2))["loss"].backward()
+    assert_same_gradients(front, plain_front)
+    assert_same_gradients(back, plain_back)
+
+
+def test_one_sharded_model_in_front_of_another_gets_its_whole_gradient():
+    on_ranks(2, _chained, changing_plan())
+
+
 def _chosen_gradients(plan):
     model, reference, source = sharded(plan)
     batch = batch_for(source, rows=4)

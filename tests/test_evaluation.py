@@ -81,8 +81,8 @@ def _many_tokens(**args):
     return _with_limit(plan, 1.02)
 
 
-def _many_weights(recipe):
-    model, batch = {"args": {"width": 128, "classes": 32}}, {"micro_batches": 1}
+def _many_weights(recipe, micro_batches):
+    model, batch = {"args": {"width": 128, "classes": 32}}, {"micro_batches": micro_batches}
     plan = changing_plan("Wide", "tokens", model=model, batch=batch, recipe=recipe)
     return _with_limit(plan, 1.02)
 
@@ -99,12 +99,13 @@ def test_logits_that_cannot_fit_are_announced():
 
 @pytest.mark.parametrize("habit", ["accumulate", "keep zeros"])
 def test_sharded_gradients_that_are_kept_stay_under_the_limit(habit):
-    for share, _ in on_ranks(2, _measure, _many_weights({"dp_shard": 2}), habit):
+    for share, _ in on_ranks(2, _measure, _many_weights({"dp_shard": 2}, 2), habit):
         assert share <= 1
 
 
-def test_replicated_gradients_that_are_kept_are_announced():
-    for share, said in on_ranks(2, _measure, _many_weights({"dp_replicate": 2}), "accumulate"):
+@pytest.mark.parametrize("recipe", [{"dp_shard": 2}, {"dp_replicate": 2}])
+def test_kept_gradients_that_the_plan_has_no_room_for_are_announced(recipe):
+    for share, said in on_ranks(2, _measure, _many_weights(recipe, 1), "accumulate"):
         assert share > 1 and len(said) == 1 and "earlier gradients" in said[0]
 
 

@@ -16,8 +16,9 @@ from shardplan.kernels.calls import interpret
 from shardplan.plan import Plan
 from shardplan.program.binding import bind, training_graph
 from shardplan.program.chunking import chunks_of
-from shardplan.program.lower import Program, lower
+from shardplan.program.lower import lower
 from shardplan.program.upgrade import unmatched_note, upgraded
+from shardplan.runtime import misuse
 from shardplan.runtime.batches import Batch, BatchRules, Usable
 from shardplan.runtime.constants import DeviceCopies
 from shardplan.runtime.evaluation import JoinedOutput, for_micro_batches
@@ -35,7 +36,6 @@ from shardplan.runtime.variants import Form, Variant, Variants
 from shardplan.spmd.factored import factorings
 from shardplan.spmd.layout import group_size
 from shardplan.spmd.position import Rows
-from shardplan.torch_private import has_backward_hooks
 from shardplan.trace.inputs import Inputs
 from shardplan.trace.tracer import LossFunction, Trace, trace
 from shardplan.trace.trees import map_tree
@@ -120,7 +120,7 @@ class Engine:
         sizes = self._cut(batch, self.micro_rows)
         variant = self._variant(batch, sizes, with_loss=True)
         batch = self._runnable(variant, batch, sizes, may_share=True)
-        self._check_trainable(variant, len(sizes), stand_in)
+        misuse.refuse_untrainable(variant, self.planned, len(sizes), stand_in)
         executable = self.executable(variant, False)
         self._memory.check_kept_gradients(executable, self.parameters)
         gradients = InputGradients(executable, batch)
@@ -136,12 +136,16 @@ class Engine:
     def agree(self, given: Mapping[str, Any], most_rows: int) -> Batch:
         """All the checks of a call, with which the ranks settle what to run."""
         mode = "train" if self.model.training else "eval", torch.is_grad_enabled()
-        return self._rules.agree(given, most_rows, mode, self._misused_parameter(), self._usable)
+        problem = misuse.gradient_hook(self.parameters)
+        if self.ranks.stages > 1 and torch.is_grad_enabled():
+            problem = problem or misuse.freezing_under_stages(self.parameters, self.planned)
+        return self._rules.agree(given, most_rows, mode, problem, self._usable)
 
     def executable(self, variant: Variant, with_outputs: bool) -> Executable:
         if with_outputs not in variant.executables:
             program = lower(variant.decisions, with_outputs=with_outputs)
-            self._refuse_strays(program)
+            if self.ranks.stages > 1:
+                misuse.refuse_strays(program, self.homes)
             objects, compiled = variant.trace.objects, self.plan.config.train.compile
             executable = Executable(program, objects, self.ranks, self.host, compiled)
             variant.executables[with_outputs] = executable
@@ -203,23 +207,6 @@ class Engine:
         self._memory.check_uncut(math.ceil(max(batch.shares) / self.micro_rows))
         return None
 
-    # What cannot run.
-
-    def _misused_parameter(self) -> str | None:
-        if hooked := [name for name, p in self.parameters.items() if has_backward_hooks(p)]:
-            return (
-                f"{hooked[0]} has a gradient hook, which a sharded run never calls. Do the hook's "
-                "work on .grad after the backward pass."
-            )
-        if self.ranks.stages > 1 and torch.is_grad_enabled():
-            for (name, p), was in zip(self.parameters.items(), self.planned.trainable, strict=True):
-                if p.requires_grad != was:
-                    return (
-                        f"{name} was frozen or unfrozen after apply, which pipeline stages do not "
-                        "allow. Do that before apply, and in the config's model.transform."
-                    )
-        return None
-
     def _runnable(
         self, variant: Variant, batch: Batch, sizes: Sequence[Sizes], may_share: bool
     ) -> Batch:
@@ -233,31 +220,6 @@ class Engine:
                 f"batch ({batch.shares} rows per data rank). Use drop_last=True in the loader."
             )
         return batch
-
-    def _check_trainable(self, variant: Variant, micro_batches: int, stand_in: bool) -> None:
-        graph = variant.trace.graph
-        if micro_batches > 1 and self.planned.is_separable and not variant.is_separable:
-            raise InputError(
-                "For this batch the model's code takes a path that cannot be cut into "
-                "micro-batches without changing the loss. Plan with batch.micro_batches = 1."
-            )
-        if graph.loss is None or not (variant.trace.has_loss or stand_in):
-            raise InputError(
-                "forward returned no loss for this batch. Pass the labels, name a loss in the "
-                "config's model.loss, or call the model and compute the loss in your script."
-            )
-        if not graph.types[graph.loss].differentiable:
-            raise InputError("The loss depends on no trainable parameter. Unfreeze some.")
-
-    def _refuse_strays(self, program: Program) -> None:
-        if self.ranks.stages == 1:
-            return
-        for name in (name for stage in program.stages for name in stage.parameters):
-            if not set(program.homes[name]) <= set(self.homes[name]):
-                raise InputError(
-                    f"This call needs {name} on a pipeline stage that does not hold it. Call the "
-                    "model as it was planned, or plan without stages."
-                )
 
     # Cutting a batch.
 

@@ -1,16 +1,23 @@
 """The gradients of a batch's own tensors, as a soft prompt or an encoder in front of it needs."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardplan.runtime.batches import Batch
 from shardplan.runtime.executor import Executable
-from shardplan.spmd.layout import real_axes
+from shardplan.spmd.layout import group_size, real_axes
 
 
 class InputGradients:
-    """Each rank gets the gradient of the whole batch's loss with respect to its own rows."""
+    """Each rank gets the gradient of the whole batch's loss with respect to its own rows.
+
+    A sharded model averages over the data ranks whatever gradient it is handed. So rows that one
+    has computed get that many times as much.
+    """
 
     def __init__(self, executable: Executable, batch: Batch) -> None:
         self._program, self._ranks = executable.program, executable.ranks
@@ -20,6 +27,7 @@ class InputGradients:
             for name, value in graph.inputs.items()
             if graph.types[value].differentiable and value in self._program.reaches_gradient
         }
+        self._is_averaged = {v: _is_made_by_sharded_model(t) for v, t in self._sources.items()}
         self._totals = {
             value: torch.zeros(tensor.shape, dtype=tensor.dtype, device=self._ranks.device)
             for value, tensor in self._sources.items()
@@ -47,9 +55,34 @@ class InputGradients:
                 waiting.append(ranks.all_reduce(total, axes))
         for wait in waiting:
             wait()
+        for value, total in self._totals.items():
+            if self._is_averaged[value]:
+                total *= group_size(ranks.mesh, self._program.layouts[value].axes)
         return [total.to(self._sources[value].device) for value, total in self._totals.items()]
 
     def backward(self) -> None:
         """Go on through whatever computed the inputs."""
         if self._sources:
             torch.autograd.backward(self.sources, self.reduced())
+
+
+def _is_made_by_sharded_model(tensor: Tensor) -> bool:
+    waiting, seen, is_sharded, is_plain = [tensor.grad_fn], set(), False, False
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, DTensor) or getattr(node, "is_sharded_call", False):
+            is_sharded = True
+        else:
+            is_plain |= leaf is not None
+            waiting += [earlier for earlier, _ in node.next_functions]
+    if is_sharded and is_plain:
+        warnings.warn(
+            "An input is computed from both sharded weights and plain tensors that need gradients. "
+            "Average the plain tensors' gradients over the data ranks; do not sum them.",
+            stacklevel=2,
+        )
+    return is_sharded

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardplan.config.units import format_bytes
@@ -11,9 +11,16 @@ from shardplan.graph.sizes import Sizes, evaluate
 from shardplan.plan import Plan
 from shardplan.runtime.executor import Executable
 from shardplan.runtime.gradients import can_add_as_it_goes
+from shardplan.runtime.parameters import Packing
 from shardplan.torch_private import shard_of
 
 _FP32_BYTES = 4
+
+
+def _unreduced_bytes(packings: Sequence[Packing]) -> int:
+    """At most, for one segment."""
+    buckets = (packing.bucket for packing in packings if packing.bucket.trainable)
+    return _FP32_BYTES * sum(math.prod(m.shape) for bucket in buckets for m in bucket.members)
 
 
 class MemoryWarnings:
@@ -22,21 +29,19 @@ class MemoryWarnings:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._peak = plan, plan.estimate.peak_memory_bytes
         self._said: set[str] = set()
-        self._checked: set[str] = set()
+        self._has_seen_gradients = False
 
     def check_kept_gradients(self, executable: Executable, parameters: Mapping[str, Any]) -> None:
         """The plan's step starts with no gradients."""
-        if "kept" in self._checked or all(p.grad is None for p in parameters.values()):
+        if self._has_seen_gradients or all(p.grad is None for p in parameters.values()):
             return
-        self._checked.add("kept")
+        self._has_seen_gradients = True
         kept = sum(shard_of(p).nbytes for p in parameters.values() if p.requires_grad)
         packings = [p for each in executable.packings.values() for p in each if p.bucket.trainable]
         # Where gradients go straight into `.grad`, those that the plan counts are not made twice.
-        # But it also counts the bucket that is on its way.
+        # But it also counts the unreduced gradients of this segment and of the one before.
         is_direct = all(can_add_as_it_goes(packing.bucket) for packing in packings)
-        in_flight = _FP32_BYTES * max(
-            (sum(math.prod(m.shape) for m in each.bucket.members) for each in packings), default=0
-        )
+        in_flight = 2 * max(map(_unreduced_bytes, executable.packings.values()), default=0)
         phases = [phase for phase in self._plan.estimate.timeline if phase.kind != "optimizer"]
         peaks = [self._peak if is_direct and self._plan.pipeline is None else self._peak + kept]
         for memory in (peak for phase in phases for peak in (phase.first_peak, phase.last_peak)):

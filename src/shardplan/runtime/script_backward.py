@@ -43,6 +43,7 @@ class _Results(torch.autograd.Function):
         ctx: Any, pending: Pending, results: list[Tensor], tracked: list[int], *_: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.pending, ctx.count, ctx.tracked = pending, len(results), tracked
+        ctx.is_sharded_call = True  # For a sharded model that is given these results.
         ctx.writes = _write_counts(pending.read_again)
         ctx.set_materialize_grads(False)
         return tuple(results[position].detach() for position in tracked)
