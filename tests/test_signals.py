@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -32,17 +33,22 @@ while signal.SIGTERM not in got:
 """
 
 
+def ranks_of(launcher, count=2):
+    """Their process ids, once they listen."""
+    return [int(launcher.stdout.readline()) for _ in range(count)]
+
+
 @pytest.fixture
 def start(tmp_path):
     launchers = []
 
-    def launch(script, **variables):
+    def launch(script, *flags, **variables):
         (tmp_path / "train.py").write_text(script)
         command = [sys.executable, "-m", "shardplan.cli.main", "apply"]
-        command += [saved(usual_plan(), tmp_path), "--", tmp_path / "train.py"]
+        command += [saved(usual_plan(), tmp_path), *flags, "--", tmp_path / "train.py"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         launchers.append(subprocess.Popen(command, env=os.environ | variables, **pipes))
-        return launchers[-1], [int(launchers[-1].stdout.readline()) for _ in range(2)]
+        return launchers[-1]
 
     yield launch
     for launcher in launchers:
@@ -50,21 +56,26 @@ def start(tmp_path):
 
 
 def test_each_signal_reaches_each_rank_once_and_the_ranks_end_in_their_own_time(start):
-    ending = "if os.environ['RANK'] == '1':\n    sys.exit(143)\ntime.sleep(1)\nsay('saved')"
-    launcher, ranks = start(
-        LISTENS + ending, TORCH_ELASTIC_SHUTDOWN_TIMEOUT="0", SHARDPLAN_GRACE="99"
+    ending = (
+        # This child holds the pipes open, so they close only if it is ended too.
+        "import subprocess; subprocess.Popen(['sleep', '600'])\n"
+        "if os.environ['RANK'] == '1':\n    sys.exit(143)\ntime.sleep(1)\nsay('saved')"
     )
+    launcher = start(LISTENS + ending, TORCH_ELASTIC_SHUTDOWN_TIMEOUT="0", SHARDPLAN_GRACE="99")
+    ranks = ranks_of(launcher)
     for number in signal.SIGUSR1, signal.SIGUSR2:
         launcher.send_signal(number)
         assert [launcher.stdout.readline() for _ in ranks] == [f"{number.name}\n"] * 2
     for process in (*ranks, launcher.pid):  # As Slurm ends a job.
         os.kill(process, signal.SIGTERM)
-    assert launcher.stdout.read().split() == ["SIGTERM", "SIGTERM", "saved"]
-    assert launcher.wait() == 143 and launcher.stderr.read().endswith("Stopped by SIGTERM.\n")
+    stdout, stderr = launcher.communicate(timeout=120)
+    assert stdout.split() == ["SIGTERM", "SIGTERM", "saved"]
+    assert launcher.returncode == 143 and stderr.endswith("Stopped by SIGTERM.\n")
 
 
 def test_a_script_that_outlasts_its_grace_time_is_killed(start):
-    launcher, _ = start(LISTENS + "time.sleep(600)", SHARDPLAN_GRACE="0.5")
+    launcher = start(LISTENS + "time.sleep(600)", SHARDPLAN_GRACE="0.5")
+    ranks_of(launcher)
     launcher.terminate()
     stdout, stderr = launcher.communicate(timeout=120)
     assert (launcher.returncode, stdout.split()) == (143, ["SIGTERM"] * 2)
@@ -82,10 +93,29 @@ def test_a_save_in_the_background_is_finished_after_the_script_has_ended(start, 
         "dist.destroy_process_group()\n"
         "sys.exit(143)\n"
     )
-    launcher, _ = start(script)
+    launcher = start(script)
+    ranks_of(launcher)
     launcher.terminate()
     assert launcher.communicate(timeout=300)[1].endswith("Stopped by SIGTERM.\n")
     assert shardplan.export(tmp_path / "saved", tmp_path / "model")
+
+
+@long
+@pytest.mark.parametrize("signalled", [[0, 1], [1]])
+def test_each_node_gets_its_grace_time_when_another_has_stopped(start, signalled):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    script = LISTENS + "time.sleep(12 * (os.environ['RANK'] == os.environ['SLOW']))\nsay('saved')"
+    flags = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {port} --node-rank".split()
+    slow = "1" if 0 in signalled else "0"
+    nodes = [start(script, *flags, str(node), SLOW=slow) for node in range(2)]
+    for launcher in nodes:
+        ranks_of(launcher, 1)
+    for node in signalled:
+        nodes[node].terminate()
+    for launcher in nodes:
+        assert launcher.communicate(timeout=120)[0].split() == ["SIGTERM", "saved"]
+        assert launcher.returncode == 143
 
 
 def test_the_grace_time_comes_from_the_environment():

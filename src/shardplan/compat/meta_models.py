@@ -15,7 +15,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -44,7 +44,7 @@ class Resizing:
 def resizing_of(model: nn.Module) -> Resizing | None:
     """The call may have been made on a part, such as the language model of a multimodal one."""
     notes = (vars(module).get(_RESIZING) for module in model.modules())
-    return next(filter(None, notes), None)
+    return next((Resizing(*note) for note in notes if note), None)
 
 
 def loaded_value(module: nn.Module, attribute: str) -> Tensor | None:
@@ -115,9 +115,10 @@ def _resize_token_embeddings(resize: Method, model: Any, /, *args: Any, **kwargs
     embeddings = resize(*call.args, **call.kwargs)
     rows = embeddings.weight.shape[0]
     if rows != before:
-        last = vars(model).get(_RESIZING) or Resizing(before, before, before, from_mean)
-        kept = min(last.kept_rows, rows)
-        vars(model)[_RESIZING] = Resizing(last.original_rows, kept, rows, from_mean)
+        last = resizing_of(model) or Resizing(before, before, before, from_mean)
+        resizing = Resizing(last.original_rows, min(last.kept_rows, rows), rows, from_mean)
+        # As a tuple, so that a pickled model opens where shardplan is not installed.
+        vars(model)[_RESIZING] = astuple(resizing)
     return embeddings
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from shardplan.compat.peft_names import unwrapped_name
 
+_PINNED = "_keep_in_fp32_modules_strict"
 _built_in_fp32: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
@@ -33,10 +34,10 @@ def pinned_to_fp32(model: nn.Module, precision: str) -> set[str]:
         return set()
     pinned: set[int] = set()
     for module in model.modules():
-        # PEFT's wrappers pass lookups on to the model inside, so ask the class first.
-        if not hasattr(type(module), "_keep_in_fp32_modules_strict"):
+        # `hasattr(module, ...)` would hold for PEFT's wrappers too, which pass lookups on.
+        if not hasattr(type(module), _PINNED) and _PINNED not in vars(module):
             continue
-        declared: Any = module._keep_in_fp32_modules_strict or ()
+        declared = getattr(module, _PINNED) or ()
         patterns = [pattern.replace("*", ".*") for pattern in declared]
         constructed = _parameters_built_in_fp32(module)
         for name, tensor in _named_tensors(module):

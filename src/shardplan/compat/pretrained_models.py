@@ -33,9 +33,13 @@ def adopt_generation_config(model: Any, fields: dict[str, Any]) -> None:
         _replace_generation_config(model, type(model.generation_config).from_dict(fields))
 
 
+def _generation_config(model: Any) -> Any:
+    return getattr(model, "generation_config", None) if model.can_generate() else None
+
+
 def _has_default_generation_config(model: Any) -> bool:
     """Whether it was derived from the model's config, and neither loaded nor set by the script."""
-    return model.can_generate() and bool(model.generation_config._from_model_config)
+    return bool(getattr(_generation_config(model), "_from_model_config", False))
 
 
 def _replace_generation_config(model: Any, saved: Any) -> None:
@@ -78,8 +82,7 @@ def settings_files(model: Any) -> dict[str, str]:
             vars(each).pop(stale, None)
     texts = _remote_code(model, config)
     texts["config.json"] = config.to_json_string()
-    if model.can_generate():
-        generation = model.generation_config
+    if generation := _generation_config(model):
         texts["generation_config.json"] = generation.to_json_string(keys_to_pop=["compile_config"])
     return texts
 

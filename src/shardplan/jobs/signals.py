@@ -87,9 +87,12 @@ class Relay:
         deadline = time.monotonic() + self._grace_s
         while any(map(_is_running, processes)) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
-        for process in filter(_is_running, processes):
+        overdue = list(filter(_is_running, processes))
+        for process in processes:
+            # Each rank leads a group, which has the processes that its script started.
             with suppress(ProcessLookupError):
-                os.killpg(process, signal.SIGKILL)
+                os.killpg(process, signal.SIGKILL if process in overdue else signal.SIGTERM)
+        if overdue:
             self.remark = (
                 f"The script was still running after {self._grace_s:g} seconds, and was killed. "
                 f"{GRACE_VARIABLE} sets that time."

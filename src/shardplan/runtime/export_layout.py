@@ -47,14 +47,15 @@ def describe_export(model: nn.Module) -> dict[str, Folder]:
     }
     # transformers can also hold adapters itself, with no wrapper around the model.
     configs: Any = getattr(model, "peft_config", None)
-    if not configs or not (is_peft(model) or pretrained_models.is_pretrained_model(model)):
+    added = {name for name in saved if adapter_of(model, name)}
+    holds_adapters = bool(configs and added) and pretrained_models.is_pretrained_model(model)
+    if not is_peft(model) and not holds_adapters:
         return {".": _model_folder(model, saved, {})}
     if len(configs) > 1 or next(iter(configs.values())).peft_type != "LORA":
         # Under the wrapper's own names, for load_state_dict.
         return {".": Folder(weights_file=SINGLE_FILE, tensors=saved, updates={}, texts={})}
     ((adapter, config),) = configs.items()
     prefix, base = base_of(model)
-    added = {name for name in saved if adapter_of(model, name)}
     copies = {name for name in saved if ".modules_to_save." in name}
     settings = json.dumps({**config.to_dict(), "inference_mode": True}, indent=2, default=sorted)
     adapter_folder = Folder(
