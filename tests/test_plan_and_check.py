@@ -150,6 +150,12 @@ def test_a_refusal_leaves_the_plan_as_it_was(run, setting, status, message):
     assert "Traceback" not in result[2]
 
 
+def test_it_says_when_a_surrogate_loss_was_priced(run):
+    assert "surrogate" not in run("plan", "net.toml", "-o", str(PLAN))[1]
+    edit("net.py", ".square().mean()", "")
+    assert "surrogate" in run("plan", "net.toml", "-o", str(PLAN))[1]
+
+
 def test_only_a_plan_is_overwritten_even_a_damaged_one(run):
     whole = PLAN.read_text()
     for other in (MODEL, '{"format_version": 1, "shards": "a"}', "[1]", "{ some notes"):

@@ -54,6 +54,8 @@ class Fingerprint(Record):
     """`forward`'s keyword arguments. A tensor is its `dtype` and `shape`."""
     sizes: dict[str, PositiveInt] = {}
     """The traced value of each size that `inputs` names."""
+    surrogate_loss: bool = False
+    """Whether the model returns no loss, so that the mean square of its outputs was priced."""
 
 
 class MeshSpec(Record):

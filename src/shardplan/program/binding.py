@@ -26,16 +26,18 @@ from shardplan.program.outline import outline, training_outline
 from shardplan.spmd.factored import Factored
 from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh
 from shardplan.spmd.signature import Signature, Strategy
-from shardplan.trace.inputs import Inputs
+from shardplan.trace.result import Trace
 
 
-def describe_graph(graph: Graph, inputs: Inputs) -> Fingerprint:
+def describe_graph(traced: Trace) -> Fingerprint:
+    graph, inputs = traced.graph, traced.inputs
     return Fingerprint(
         trace_version=TRACE_VERSION,
         digest=graph_digest(graph),
         modules=compress(module_digests(graph)),
         inputs=inputs.to_json(),
         sizes=inputs.sizes,
+        surrogate_loss=not traced.has_loss,
     )
 
 

@@ -44,7 +44,7 @@ def upgraded(plan: Plan, traced: Trace) -> Plan:
     decisions = replace(decisions, fates=fates)
     return plan.model_copy(
         update={
-            "graph": describe_graph(traced.graph, traced.inputs),
+            "graph": describe_graph(traced),
             "pipeline": describe_pipeline(decisions),
             "loss_chunks": chunks_of(graph),
             "parameters": describe_parameters(decisions),

@@ -89,6 +89,9 @@ def outcome(plan: Plan) -> list[tuple[str, str]]:
 
 def _caveats(plan: Plan) -> list[tuple[str, str]]:
     rows = []
+    if plan.graph.surrogate_loss:
+        cause = "forward returns none, so a surrogate loss of its outputs was priced"
+        rows.append(("Loss", f"{cause}; to train with forward_backward, name yours in model.loss"))
     if ops := plan.estimate.quadratic_attention:
         kernel = f"{shortlist(ops, 1)[0]} gets no fused kernel on {plan.config.cluster.device}"
         rows.append(("Attention", f"{kernel}, so its memory grows with the square of the length"))

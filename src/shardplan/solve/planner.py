@@ -119,14 +119,14 @@ def write_down(
     solver: Solver,
     tuned: dict[str, Tuned] | None = None,
 ) -> Plan:
-    decisions, graph, inputs = priced.decisions, setting.graph, setting.trace.inputs
+    decisions = priced.decisions
     pricer = setting.pricer(decisions.mesh, decisions.micro_batches)
     return Plan(
         format_version=FORMAT_VERSION,
         versions=installed_versions(),
         source=source,
         config=setting.config,
-        graph=describe_graph(graph, inputs),
+        graph=describe_graph(setting.trace),
         mesh=MeshSpec(
             shape=list(decisions.mesh),
             data_axes=list(decisions.data_axes),
