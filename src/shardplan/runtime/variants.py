@@ -139,4 +139,5 @@ class Variants:
 def _replaced_constants(variant: Variant) -> dict[str, int]:
     """Checksums of the constants that the script has replaced, where that needs no device."""
     traced, now = variant.trace.constants, variant.constants
-    return checksums({name: t for name, t in now.items() if t is not traced[name] and t.is_cpu})
+    replaced = {name: t for name, t in now.items() if t is not traced[name] and t.is_cpu}
+    return checksums(replaced) if replaced else {}

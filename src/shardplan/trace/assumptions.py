@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import chain, compress, repeat
 from types import CellType, MemberDescriptorType, MethodType
 from typing import Any
 
@@ -37,6 +37,8 @@ class Variable:
     traced: Any
     """Its value at the time of the trace."""
     write: Callable[[Any], object] | None = None
+    entry: tuple[dict[Any, Any], Any] | None = None
+    """Its dict and its key, if it lies in one. Those are read in bulk."""
 
     @property
     def holds_number(self) -> bool:
@@ -78,9 +80,7 @@ class Assumptions:
     def hold(self) -> bool:
         if not all(variable.holds_number for variable in self.free.values()):
             return False
-        # Nearly always each variable still is the very same object, which takes no Python to see.
-        is_unchanged = all(map(operator.is_, map(operator.call, self._readers), self._values))
-        if is_unchanged and list(map(operator.call, self._summarisers)) == self._summaries:
+        if self._is_untouched():
             return True
         is_replaced = False
         for variable in self.changes():
@@ -90,11 +90,23 @@ class Assumptions:
         return not is_replaced or self._follow_replacements()
 
     def changes(self) -> Iterator[Variable]:
-        now = map(operator.call, self._readers)
-        for variable in compress(self._fixed, map(operator.is_not, now, self._values)):
+        for variable in compress(self._fixed, map(operator.is_not, self._now(), self._values)):
             if not _is_equal(variable.read(), variable.traced):
                 yield variable
         yield from (each for each in self._found.summaries if each.read() != each.traced)
+
+    def _is_untouched(self) -> bool:
+        """Nearly always each variable still is the very same object, which is seen without running
+        a line of Python for it."""
+        return (
+            all(map(operator.is_, self._now(), self._values))
+            and not any(map(len, self._found.empty))
+            and list(map(operator.call, self._summarisers)) == self._summaries
+        )
+
+    def _now(self) -> Iterator[Any]:
+        entries = map(dict.get, self._dicts, self._keys, repeat(MISSING))
+        return chain(entries, map(operator.call, self._readers))
 
     def _survey(self) -> "_Survey":
         survey = _Survey(self._reads)
@@ -109,11 +121,16 @@ class Assumptions:
     def _adopt(self, found: "_Survey") -> None:
         self._found, self._buffers = found, set(map(id, self._model.buffers()))
         free = set(self.free.values())
-        self._fixed = [variable for variable in found.variables if variable not in free]
-        self._readers = [variable.read for variable in self._fixed]
+        entries = [v for v in found.variables if v.entry and v not in free]
+        others = [v for v in found.variables if not v.entry and v not in free]
+        self._fixed = [*entries, *others]
         self._values = [variable.traced for variable in self._fixed]
-        self._summarisers = [summary.read for summary in found.summaries]
-        self._summaries = [summary.traced for summary in found.summaries]
+        self._dicts = [variable.entry[0] for variable in entries if variable.entry]
+        self._keys = [variable.entry[1] for variable in entries if variable.entry]
+        self._readers = [variable.read for variable in others]
+        filled = [summary for summary in found.summaries if summary.traced]
+        self._summarisers = [summary.read for summary in filled]
+        self._summaries = [summary.traced for summary in filled]
 
     def _follow_replacements(self) -> bool:
         """Watch the new containers and tensors instead, if they are like those that they replace.
@@ -123,7 +140,7 @@ class Assumptions:
         old, new, free = self._found, self._survey(), set(self.free.values())
         if [v.label for v in old.variables] != [v.label for v in new.variables]:
             return False
-        if self._summaries != [summary.traced for summary in new.summaries]:
+        if [s.traced for s in old.summaries] != [s.traced for s in new.summaries]:
             return False
         successors = dict(zip(old.variables, new.variables, strict=True))
         rebindable = self._buffers | set(map(id, self.constants.values()))
@@ -156,18 +173,22 @@ class _Survey(Walker):
         self.variables: list[Variable] = []
         self.summaries: list[Variable] = []
         """Each container's keys or length, and each array's bytes, compared by value."""
+        self.empty: list[Any] = []
+        """The containers among them that are empty, as most tables of hooks are."""
         self._class_attributes: set[tuple[type, str]] = set()
 
-    def add(self, label: str, read: Callable[[], Any], write: Any = None) -> None:
+    def add(
+        self, label: str, read: Callable[[], Any], write: Any = None, entry: Any = None
+    ) -> None:
         value = read()
-        self.variables.append(Variable(label, read, value, write))
+        self.variables.append(Variable(label, read, value, write, entry))
         if isinstance(value, np.ndarray) and value.size <= MOST_ITEMS:
             self._summarise(label, value.tobytes)
 
     def on_entry(self, label: str, holder: Any, key: Any) -> None:
         if isinstance(holder, dict):
             write = partial(dict.__setitem__, holder, key)
-            self.add(label, partial(dict.get, holder, key, MISSING), write)
+            self.add(label, partial(dict.get, holder, key, MISSING), write, (holder, key))
         elif isinstance(holder, list):
             self.add(label, partial(item_of, holder, key), partial(holder.__setitem__, key))
         else:
@@ -178,6 +199,8 @@ class _Survey(Walker):
         if len(container) <= MOST_ITEMS and isinstance(container, dict | set | frozenset):
             summary = list if isinstance(container, dict) else set
         self._summarise(label, partial(summary, container))
+        if not len(container):
+            self.empty.append(container)
 
     def on_cell(self, label: str, cell: CellType) -> None:
         self.add(label, partial(cell_content, cell), partial(setattr, cell, "cell_contents"))

@@ -42,5 +42,7 @@ def map_tree(tree: Any, kind: Kind, function: Callable[[str, Any], Any], path: s
 
 def tree_leaves(tree: Any, kind: Kind) -> dict[str, Any]:
     found: dict[str, Any] = {}
+    if type(tree) is dict and all(isinstance(item, kind) for item in tree.values()):
+        return {str(key): item for key, item in tree.items()}  # As most batches are.
     map_tree(tree, kind, found.setdefault)
     return found
