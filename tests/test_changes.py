@@ -83,6 +83,7 @@ def test_each_change_takes_effect():
     on_ranks(2, _changes_in_turn, changing_plan(), list(CHANGES))
 
 
+@long
 def test_changes_under_pipeline_stages_leave_each_stage_its_weights():
     names = ["replaced submodule", "wrapped submodule", "removed weights", "attribute"]
     on_ranks(2, _changes_in_turn, changing_plan(**STAGES), names)
@@ -254,6 +255,7 @@ def _wrapped_forward(plan):
     assert_close(model.forward_backward(**own), 3 * expected)
 
 
+@long
 def test_a_wrapper_around_forward_acts_exactly_once():
     on_ranks(2, _wrapped_forward, changing_plan())
 
@@ -339,7 +341,11 @@ def _input_gradients(plan):
         assert_same_gradients(model, reference)
 
 
-@pytest.mark.parametrize("how", [{}, {"recipe": {"tp": 2}}, STAGES], ids=["fsdp", "tp", "pp"])
+@pytest.mark.parametrize(
+    "how",
+    [{}, pytest.param({"recipe": {"tp": 2}}, marks=long), pytest.param(STAGES, marks=long)],
+    ids=["fsdp", "tp", "pp"],
+)
 def test_inputs_get_their_gradients(how):
     on_ranks(2, _input_gradients, changing_plan(**how))
 
@@ -356,6 +362,7 @@ def _chained(plan):
     assert_same_gradients(back, plain_back)
 
 
+@long
 def test_one_sharded_model_in_front_of_another_gets_its_whole_gradient():
     on_ranks(2, _chained, changing_plan())
 

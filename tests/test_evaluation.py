@@ -103,7 +103,7 @@ def test_sharded_gradients_that_are_kept_stay_under_the_limit(habit):
         assert share <= 1
 
 
-@pytest.mark.parametrize("recipe", [{"dp_shard": 2}, {"dp_replicate": 2}])
+@pytest.mark.parametrize("recipe", [{"dp_shard": 2}, pytest.param({"dp_replicate": 2}, marks=long)])
 def test_kept_gradients_that_the_plan_has_no_room_for_are_announced(recipe):
     for share, said in on_ranks(2, _measure, _many_weights(recipe, 1), "accumulate"):
         assert share > 1 and len(said) == 1 and "earlier gradients" in said[0]
@@ -118,6 +118,6 @@ def _accumulates(plan):
     assert_same_gradients(model, reference)
 
 
-@pytest.mark.parametrize("recipe", [{"dp_shard": 2}, {"tp": 2}])
+@pytest.mark.parametrize("recipe", [{"dp_shard": 2}, pytest.param({"tp": 2}, marks=long)])
 def test_steps_add_up_in_gradients_that_are_already_there(recipe):
     on_ranks(2, _accumulates, changing_plan(recipe=recipe))

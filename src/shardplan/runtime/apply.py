@@ -57,14 +57,16 @@ def apply(
     path = plan or os.environ.get(PLAN_VARIABLE)
     if not path:
         raise InputError("Pass the plan's path, or launch with `shardplan apply PLAN -- SCRIPT`.")
-    loaded = _agreed_plan(Path(path))
-    ranks = ranks_for(loaded)
-    if notice := cpu_notice(loaded.config.cluster, ranks):
-        warnings.warn(notice, stacklevel=2)
-    with together(ranks):
-        loss = load_loss(loaded.config, config_directory(loaded, path))
-        traced = trace_as_planned(model, loaded, loss)
-    return shard(model, loaded, traced, loss, weights=weights, fresh=fresh)
+    # The script may still be inside the `torch.device("meta")` in which it built the model.
+    with torch.device("cpu"):
+        loaded = _agreed_plan(Path(path))
+        ranks = ranks_for(loaded)
+        if notice := cpu_notice(loaded.config.cluster, ranks):
+            warnings.warn(notice, stacklevel=2)
+        with together(ranks):
+            loss = load_loss(loaded.config, config_directory(loaded, path))
+            traced = trace_as_planned(model, loaded, loss)
+        return shard(model, loaded, traced, loss, weights=weights, fresh=fresh)
 
 
 def _agreed_plan(path: Path) -> Plan:

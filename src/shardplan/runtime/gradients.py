@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.program.buckets import Bucket
 from shardplan.runtime.collectives import Cut
-from shardplan.runtime.parameters import Packing, matching
+from shardplan.runtime.parameters import Packing
 from shardplan.runtime.ranks import Pending, Ranks
 from shardplan.torch_private import is_sole_owner, shard_of, sharded_like
 
@@ -66,7 +66,7 @@ class Gradients:
             self._seen.add(index)
             for _, transpose in reversed(packing.recuts[index]):
                 grad = transpose(grad)
-            pair = matching if self._ranks.backend.has_reduce_scatter else _with_own_last
+            pair = Cut.matching if self._ranks.backend.has_reduce_scatter else _with_own_last
             pairs = pair(packing.cuts[index], grad, view) if bucket.axes else [(grad, view)]
             for part, target in pairs:
                 target.copy_(part) if fresh else target.add_(part)

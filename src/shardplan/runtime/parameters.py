@@ -147,6 +147,3 @@ class Weights:
         for index in self._copies:
             self._tensors[index].untyped_storage().resize_(0)
         self._ready = False
-
-
-matching = Cut.matching

@@ -92,16 +92,16 @@ class Retracer:
                 raise TraceError(f"Since the last trace, {descriptions}. {error}") from error
         self._confirm_alike(variant, descriptions)
         self._causes.update(causes)
-        for label in causes:
+        moving = {label for label, count in self._causes.items() if count > 1}
+        general = self._with_inputs_for(variant, moving - self._needed_as_numbers, with_loss)
+        if general and all(map(general.holds_for, sizes)):
+            variant = general
+        for label in self._needed_as_numbers.intersection(causes):
             if self._causes[label] == MOST_VARIANTS:
                 warn(
                     f"{label} keeps changing, and the model is traced again each time, which is "
                     "slow. Keep it in a buffer, pass it in as a tensor, or change it less often."
                 )
-        moving = {label for label, count in self._causes.items() if count > 1}
-        general = self._with_inputs_for(variant, moving - self._needed_as_numbers, with_loss)
-        if general and all(map(general.holds_for, sizes)):
-            return replace(general, made_for=None)
         return variant
 
     def _changes(self, candidates: list[Variant]) -> list[Variable]:
@@ -184,8 +184,9 @@ class Retracer:
         found = [v for v in plain.assumptions.numbers_among(labels) if math.isfinite(v.read())]
         free = {f"number{i}": variable for i, variable in enumerate(found)}
         general = self._traced_with(plain, free, with_loss) if free else None
-        fixed = pinned(general.trace.graph, free) if general else free
-        outcome = general and graph_digest(general.trace.graph), [free[s].label for s in fixed]
+        inputs = free.keys() - pinned(general.trace.graph, free) if general else set()
+        fixed = labels - {free[symbol].label for symbol in inputs}
+        outcome = general and graph_digest(general.trace.graph), fixed
         outcomes = gathered(self._ranks, outcome)
         self._needed_as_numbers.update(label for _, needed in outcomes for label in needed)
         return general if all(digest == outcome[0] for digest, _ in outcomes) else None

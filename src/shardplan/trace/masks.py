@@ -180,6 +180,12 @@ class _Elements:
         if kind == "slice" and (start := _number(args["start"] or 0)) >= 0:
             index[args["dim"]] = start + index[args["dim"]] * _number(args["step"])
             return index
+        if kind == "narrow" and (start := _number(args["start"])) >= 0:
+            index[args["dim"]] = start + index[args["dim"]]
+            return index
+        if kind == "permute":
+            order = [dim % len(before) for dim in args["dims"]]
+            return [index[order.index(dim)] for dim in range(len(before))] or [zero]
         if kind == "select" and (position := _number(args["index"])) >= 0:
             index.insert(args["dim"] % len(before), zero + position)
             return index[: len(before)]
@@ -301,11 +307,13 @@ def _flag(value: Affine) -> bool:
 
 
 _FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
-_COPIES = {"to", "_to_copy", "type_as", "clone", "contiguous", "detach", "alias", "expand"}
+_COPIES = {"to", "_to_copy", "type_as", "clone", "contiguous", "detach", "alias"}
+_COPIES |= {"expand", "expand_as", "broadcast_to"}
 _RESHAPES = {"view", "reshape", "unsqueeze", "squeeze"}
 _UNARY: dict[str, Callable[[Affine], Any]] = {
     "neg": operator.neg,
     "abs": lambda a: a if _constant(a >= 0) else -a,
+    "log": lambda a: np.log(_constant(a)),
     "logical_not": lambda a: not _truth(a),
 }
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
