@@ -6,13 +6,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from harness import EVERYTHING
+from harness import EVERYTHING, long
 from peft import LoraConfig, PeftModel, get_peft_model
 from pool import on_ranks
 from safetensors.torch import load_file
 from training import applied, assert_close, assert_equal
 from weights_models import (
     add_tokens,
+    applier,
     edit_config,
     on_meta,
     plan_of,
@@ -80,16 +81,16 @@ def test_experts_may_be_spread_over_several_files(tmp_path):
 
 
 def _trains_and_resumes(plan, folder):
-    source = folder / "source"
+    source, apply = folder / "source", applier(plan)
     model = on_meta(source)
     model.generation_config.max_new_tokens = 7
-    shardplan.save(folder / "first", applied(model, plan, weights=source))
+    shardplan.save(folder / "first", apply(model, weights=source))
     # A resumed run has no reason to read the pretrained weights, which may be gone.
     model = on_meta(source)
     dist.barrier()
     if dist.get_rank() == 0:
         source.rename(folder / "moved")
-    model = applied(model, plan)
+    model = apply(model)
     shardplan.load(folder / "first", model)
     shardplan.save(folder / "second", model)
 
@@ -121,6 +122,7 @@ def _saves_with_added_tokens(plan, folder):
     shardplan.save(folder / "with", model, tokenizer=word_tokenizer("a", "new"))
 
 
+@long
 def test_a_script_that_adds_tokens_can_pass_its_tokenizer(tmp_path):
     for each in (tiny(), word_tokenizer("a")):
         each.save_pretrained(tmp_path / "source")

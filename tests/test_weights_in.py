@@ -26,7 +26,16 @@ from training import (
     tensors_of,
     whole,
 )
-from weights_models import add_adapter, add_tokens, hold_adapter, on_meta, plan_of, pretrained, tiny
+from weights_models import (
+    add_adapter,
+    add_tokens,
+    applier,
+    hold_adapter,
+    on_meta,
+    plan_of,
+    pretrained,
+    tiny,
+)
 from zoo import zoo_source
 
 from shardplan.checkpoint.lazy import whole_part
@@ -51,6 +60,7 @@ def _with_saved_adapter(model, base, **options):
 
 
 def _continues_adapter(plan, base):
+    apply = applier(plan)
     reference = _with_saved_adapter(pretrained(base), base)
     with torch.device("meta"):
         inside = _with_saved_adapter(on_meta(base), base)
@@ -59,7 +69,7 @@ def _continues_adapter(plan, base):
     for model in (inside, after, frugal):
         # `fresh` is about the base weights, and must not cost the adapter its own head.
         fresh = ["*modules_to_save*"] if model is after else []
-        model = applied(model, plan, weights=base, fresh=fresh)
+        model = apply(model, weights=base, fresh=fresh)
         assert_equal(tensors_of(model), tensors_of(reference))
 
 
@@ -110,8 +120,9 @@ def test_the_libraries_are_wrapped_in_either_order_of_import(imports):
 
 
 def _adds_tokens(plan, base):
+    apply = applier(plan)
     old = tensors_of(pretrained(base))
-    model = applied(add_tokens(on_meta(base)), plan, weights=base)
+    model = apply(add_tokens(on_meta(base)), weights=base)
     # transformers scatters the new rows around the mean by some 1e-5 of the old rows' spread.
     reference = add_tokens(pretrained(base))
     torch.testing.assert_close(tensors_of(model), tensors_of(reference), rtol=0, atol=1e-5)
@@ -119,11 +130,11 @@ def _adds_tokens(plan, base):
 
     model = add_tokens(on_meta(base))
     model.load_state_dict(reference.state_dict())
-    assert_equal(tensors_of(applied(model, plan)), tensors_of(reference))
+    assert_equal(tensors_of(apply(model)), tensors_of(reference))
 
     model = on_meta(base)
     model.resize_token_embeddings(43, mean_resizing=False)
-    found = tensors_of(applied(model, plan, weights=base))
+    found = tensors_of(apply(model, weights=base))
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         assert_equal(found[name][:40], old[name])
         assert float(found[name][40:].std()) == pytest.approx(0.02, rel=0.3)
@@ -131,7 +142,7 @@ def _adds_tokens(plan, base):
     with torch.device("meta"):
         model = type(reference)(reference.config)
     with refused("add tokens with resize_token_embeddings"):
-        applied(model, plan, weights=base)
+        apply(model, weights=base)
 
 
 def test_added_tokens_keep_the_pretrained_rows(base):

@@ -7,6 +7,7 @@ import transformers as hf
 from harness import plan_for
 
 from shardplan.config import Config
+from shardplan.runtime.apply import shard, trace_as_planned
 
 SIZES = {
     "hidden_size": 32,
@@ -49,6 +50,18 @@ def plan_of(folder, transform=None, precision="fp32"):
         "recipe": {"dp_shard": 2},
     }
     return plan_for(Config.model_validate(data))
+
+
+def applier(plan):
+    """Applies the plan to several models that compute alike, and traces only the first."""
+    traces = []
+
+    def apply(model, **options):
+        if not traces:
+            traces.append(trace_as_planned(model, plan, None))
+        return shard(model, plan, traces[0], None, **options)
+
+    return apply
 
 
 def edit_config(folder, **fields):
