@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from harness import sharded
+from harness import long, sharded
 from pool import Pool, gpus, on_ranks
 from safetensors.torch import save, save_file
 from torch import nn
@@ -327,6 +327,7 @@ def _other_optimizers(plan):
         assert_training_matches(plan, lambda model, kind=kind: kind(model.parameters()))
 
 
+@long
 def test_optimizers_that_know_nothing_of_shards_match():
     on_ranks(2, _other_optimizers, own_plan("Plain"))
 
