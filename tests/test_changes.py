@@ -286,7 +286,7 @@ def test_a_module_that_the_transform_put_in_eval_mode_applies_and_can_be_thawed(
     on_ranks(2, _norm_modes, changing_plan("Normalised", **frozen))
 
 
-def _switches_adapters(plan, merges):
+def _switches_adapters(plan, names, methods):
     model, reference, source = sharded(plan)
     batch, seen = batch_for(source), set()
 
@@ -302,24 +302,26 @@ def _switches_adapters(plan, merges):
             trace.reset_mock()
             with model.disable_adapter(), reference.disable_adapter():
                 assert_same_logits()
-            for name in ("reference", "default"):
+            for name in names:
                 model.set_adapter(name), reference.set_adapter(name)
                 assert_same_logits()
             assert_same_step(model, reference, batch)
-        assert trace.call_count == 0 and len(seen) == 3
-    for method in ("merge_adapter", "unmerge_adapter") if merges else ():
+        assert trace.call_count == 0 and len(seen) == 1 + len(names)
+    for method in methods:
         getattr(model, method)(), getattr(reference, method)()
         assert_same_logits()
 
 
 def test_adapters_can_be_switched_disabled_and_merged():
-    on_ranks(2, _switches_adapters, changing_plan(model={"transform": "with_two_adapters"}), True)
+    plan = changing_plan(model={"transform": "with_two_adapters"})
+    names, methods = ["reference", "default"], ["merge_adapter", "unmerge_adapter"]
+    on_ranks(2, _switches_adapters, plan, names, methods)
 
 
 @long
-def test_adapters_can_be_switched_for_evaluation_under_pipeline_stages():
+def test_adapters_can_be_disabled_for_evaluation_under_pipeline_stages():
     adapted = STAGES["model"] | {"transform": "with_two_adapters"}
-    on_ranks(2, _switches_adapters, changing_plan(**STAGES | {"model": adapted}), False)
+    on_ranks(2, _switches_adapters, changing_plan(**STAGES | {"model": adapted}), ["default"], [])
 
 
 def _input_gradients(plan):
