@@ -406,6 +406,23 @@ def test_an_input_may_be_overwritten_before_backward_and_a_weight_may_not():
     on_ranks(2, _overwrites, changing_plan(search={"recompute": "full"}))
 
 
+def _trains_after_inference(plan):
+    model, reference, source = sharded(plan)
+    batch = batch_for(source)
+    model.block.act = reference.block.act = nn.Tanh()
+    with torch.inference_mode():
+        model(own_part(model, batch)["x"][:2])
+    batch = {"x": batch["x"][:4]}
+    model(**own_part(model, batch)).square().mean().backward()
+    reference(**batch).square().mean().backward()
+    assert_same_gradients(model, reference)
+
+
+def test_a_trace_made_in_inference_mode_still_trains():
+    plan = changing_plan("Denoiser", "noisy_sequences", model={"loss": "noise_error"})
+    on_ranks(2, _trains_after_inference, plan)
+
+
 def _separate_target(plan):
     model, reference, source = sharded(plan)
     batch = batch_for(source)

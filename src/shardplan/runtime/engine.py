@@ -174,9 +174,11 @@ class Engine:
     def _trace(self, inputs: Inputs, **options: Any) -> Trace:
         config = self.plan.config
         options |= {"precision": config.train.precision, "on_cuda": not config.cluster.is_cpu}
-        self.is_tracing = True
+        self.is_tracing, wants_grad = True, torch.is_grad_enabled()
         try:
-            return trace(self.model, inputs, with_reads=True, **options)
+            # The trace may serve later calls that train, so it must know what is differentiable.
+            with torch.inference_mode(False), torch.set_grad_enabled(wants_grad):
+                return trace(self.model, inputs, with_reads=True, **options)
         finally:
             self.is_tracing = False
 
