@@ -319,9 +319,15 @@ def test_adapters_can_be_switched_disabled_and_merged():
 
 
 @long
-def test_adapters_can_be_disabled_for_evaluation_under_pipeline_stages():
+def test_adapters_can_be_switched_for_evaluation_under_pipeline_stages():
     adapted = STAGES["model"] | {"transform": "with_two_adapters"}
-    on_ranks(2, _switches_adapters, changing_plan(**STAGES | {"model": adapted}), ["default"], [])
+    on_ranks(
+        2,
+        _switches_adapters,
+        changing_plan(**STAGES | {"model": adapted}),
+        ["reference", "default"],
+        [],
+    )
 
 
 def _input_gradients(plan):

@@ -107,7 +107,6 @@ class Program:
         return self.legs[pipeline_stage :: self.decisions.pipeline_stages]
 
     def parameters_on(self, pipeline_stage: int) -> list[str]:
-        """The first pipeline stage also holds those that no op uses."""
         return [name for name, homes in self.homes.items() if pipeline_stage in homes]
 
     @cached_property
@@ -118,7 +117,8 @@ class Program:
         for number, leg in enumerate(self.legs):
             for name in (name for k in leg.stages for name in self.stages[k].parameters):
                 users[name].add(number % count)
-        return {name: sorted(found) or [0] for name, found in users.items()}
+        used = {name: sorted(found) for name, found in users.items() if found}
+        return {name: used.get(name) or [_stage_nearest(name, used, count)] for name in users}
 
     @cached_property
     def reaches_gradient(self) -> frozenset[int]:
@@ -209,6 +209,18 @@ def _lower_body(
     returned = [tensors[value, home[value]] for value in each.outputs]
     returned += [tensor_in(value, layout, last, THE_OP - 1) for value, layout in exports]
     return Body(tuple(range(len(each.inputs))), tuple(returned), tuple(instructions))
+
+
+def _stage_nearest(unused: str, homes: Mapping[str, list[int]], stages: int) -> int:
+    """A parameter that no op reads, such as an inactive adapter's, rests with the closest module
+    that does run. It is then in place if the script starts to use it."""
+    module = unused
+    while stages > 1 and module:
+        module = module.rpartition(".")[0]
+        for name, found in homes.items():
+            if name.startswith(f"{module}."):
+                return found[0]
+    return 0
 
 
 def _is_embedding(instruction: Instruction) -> bool:

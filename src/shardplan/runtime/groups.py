@@ -33,7 +33,9 @@ class Groups:
             names = tuple(f"axis{axis}" for axis in range(len(mesh)))
             whole = init_device_mesh(device_type, (stages, *mesh), mesh_dim_names=("stage", *names))
             self.device_mesh, self.across_stages = whole[names], _timed(whole.get_group("stage"))
-        self._over = {(a,): _timed(self.device_mesh.get_group(a)) for a in real_axes(mesh)}
+        self._over: dict[Axes, Any] = {
+            (axis,): _timed(self.device_mesh.get_group(axis)) for axis in real_axes(mesh)
+        }
         if stages == 1:
             self._over.setdefault(real_axes(mesh), _timed(dist.group.WORLD))
         self._with_neighbour = self._neighbour_groups()

@@ -110,7 +110,7 @@ def address_towards(host: str | None) -> str | None:
 
 
 def interface_with(address: str) -> str | None:
-    import psutil
+    import psutil  # type: ignore[import-untyped]
 
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address.partition("%")[0] == address for each in addresses):
