@@ -306,3 +306,16 @@ def _keeps_the_last(plan, path):
 
 def test_the_last_saves_are_kept_and_each_loads(tmp_path):
     on_ranks(2, _keeps_the_last, own_plan("Plain"), tmp_path)
+
+
+def _resumes_from_the_older(plan, path):
+    model = sharded(plan)[0]
+    for step in range(2):
+        shardplan.save(path, model, extra=step, keep=2)
+    shardplan.load(shardplan.checkpoints(path)[1], model)
+    shardplan.save(path, model, extra=2)
+    return [shardplan.load(each, model) for each in shardplan.checkpoints(path)]
+
+
+def test_the_save_that_a_run_resumed_from_outlasts_one_that_it_passed_over(tmp_path):
+    assert on_ranks(2, _resumes_from_the_older, own_plan("Plain"), tmp_path) == [[2, 0]] * 2

@@ -9,6 +9,7 @@ from harness import long, sharded
 from pool import on_ranks
 from training import assert_close, batch_for, own_rows, zoo_plan
 
+from shardplan.errors import InputError
 from shardplan.jobs.meter import peak_bytes, training_state
 
 
@@ -121,3 +122,18 @@ def _accumulates(plan):
 @pytest.mark.parametrize("recipe", [{"dp_shard": 2}, pytest.param({"tp": 2}, marks=long)])
 def test_steps_add_up_in_gradients_that_are_already_there(recipe):
     on_ranks(2, _accumulates, changing_plan(recipe=recipe))
+
+
+def _steps_with_gradients_off(plan):
+    model, _, source = sharded(plan)
+    batch = own_part(model, batch_for(source))
+    with torch.inference_mode(), pytest.raises(InputError, match="call the model itself"):
+        model.forward_backward(**batch)
+    with torch.no_grad(), warnings.catch_warnings(record=True, action="always") as caught:
+        model.forward_backward(**batch)
+    return [str(each.message) for each in caught]
+
+
+def test_forward_backward_is_not_taken_for_an_evaluation():
+    (warning,), _ = on_ranks(2, _steps_with_gradients_off, changing_plan())
+    assert "adds to the gradients even under no_grad" in warning

@@ -33,12 +33,16 @@ def test_the_peak_of_one_of_16_cpu_ranks_is_within_5_percent(recipe, tmp_path, c
     assert measured["peak_memory_bytes"] == pytest.approx(estimated["peak_memory_bytes"], rel=0.05)
     assert 0 < estimated["step_time_s"] < plan.estimate.step_time_s
     assert measured["step_time_s"] > 0
+    assert report["notes"] == []
 
 
-def test_experts_get_valid_counts_from_ranks_that_do_not_exist(tmp_path, capsys):
-    path = saved(plan_on_16("mixtral", dp_shard=16, ep=2), tmp_path)
+def test_an_edited_plan_with_experts_runs_and_is_priced_again(tmp_path, capsys):
+    edited = plan_on_16("mixtral", dp_shard=16, ep=2).model_copy(update={"micro_batches": 2})
+    path = saved(edited, tmp_path)
     assert main(["apply", str(path), "--one-rank", "--steps", "1"]) == 0
-    assert "Rank 0 of 16, by itself on cpu" in capsys.readouterr().out
+    screen = capsys.readouterr().out
+    assert "Rank 0 of 16, by itself on cpu" in screen
+    assert "Run `shardplan check`" in screen
 
 
 def report_on_a_gpu(path):

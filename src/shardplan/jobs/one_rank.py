@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardplan.config.cluster import COLLECTIVES
 from shardplan.config.units import format_bytes
+from shardplan.cost.simulator import Simulation
 from shardplan.graph.sizes import BATCH
 from shardplan.jobs.lone_rank import LoneRank, fill_with_noise, fullest_rank, give_shards
 from shardplan.jobs.machine import check_one_rank, this_machine
@@ -67,16 +68,16 @@ def one_rank(plan: Plan, path: Path, steps: int, progress: Callable[[str], None]
             estimate = format_bytes(plan.estimate.peak_memory_bytes)
             message = f"Rank {rank} ran out of memory, at an estimated peak of {estimate}. {error}"
             raise JobFailedError(message, 1) from None
+    simulated = _simulated_without_network(plan, traced).replays[engine.ranks.stage]
+    if simulated.peak.peak != plan.estimate.peak_memory_bytes:
+        notes.append("The plan's own estimate is not that of its decisions. Run `shardplan check`.")
     return {
         "rank": rank,
         "ranks": cluster.devices,
         "device": "cpu" if cluster.is_cpu else torch.cuda.get_device_name(device),
         "memory_limit_bytes": cluster.memory_limit,
         "measured": measured,
-        "estimated": {
-            "peak_memory_bytes": plan.estimate.peak_memory_bytes,
-            "step_time_s": _seconds_without_network(plan, traced, engine.ranks.stage),
-        },
+        "estimated": {"peak_memory_bytes": simulated.peak.peak, "step_time_s": simulated.busy_s},
         "notes": notes,
     }
 
@@ -150,8 +151,7 @@ def _timed(step: Callable[[], None], device: torch.device) -> _Timing:
     return _Timing(time.perf_counter() - start, host_s, first.elapsed_time(last) / 1000)
 
 
-def _seconds_without_network(plan: Plan, traced: Trace, stage: int) -> float:
-    """The stage's own step, simulated with collectives that take no time."""
+def _simulated_without_network(plan: Plan, traced: Trace) -> Simulation:
     cluster, no_latency = plan.config.cluster, dict.fromkeys(COLLECTIVES, 0)
     free = {
         "intra_node_bandwidth": math.inf,
@@ -161,4 +161,4 @@ def _seconds_without_network(plan: Plan, traced: Trace, stage: int) -> float:
         "inter_node_latency": cluster.inter_node_latency.model_copy(update=no_latency),
     }
     config = plan.config.model_copy(update={"cluster": cluster.model_copy(update=free)})
-    return Setting(config, traced).repriced(plan).simulation.replays[stage].busy_s
+    return Setting(config, traced).repriced(plan).simulation

@@ -114,6 +114,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
                 sharded.load_state_dict(state["model"], strict=False)
             provenance.adopt_checkpoint(sharded, shards)
             random_state.restore(state["random"], data_ranks, rank, ranks.device)
+    folder.note_resumed(shards)
     return state["extra"]
 
 

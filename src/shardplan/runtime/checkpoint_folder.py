@@ -30,6 +30,8 @@ STATE_FILE = "state.pt"
 EXPORT_FILE = "export.json"
 METADATA_FILE = ".metadata"
 _SHARDS = re.compile(r"shards-[0-9a-f]{12}")
+_resumed_from: dict[Path, str] = {}
+"""For each folder, the save that this process has loaded since it last saved there."""
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,20 @@ def commit(shards: Path, sums: Mapping[str, Checksum], keep: int | None) -> None
     except InputError:
         last = _Manifest(shards="")
     keep = keep or last.keep
-    earlier = [name for name in last.saves if name and (path / name).is_dir()][: keep - 1]
+    # Saves after the one that this run resumed from were passed over, perhaps as damaged.
+    resumed = _resumed_from.pop(path.resolve(), None)
+    present = [name for name in last.saves if name and (path / name).is_dir()]
+    kept = sorted(present, key=lambda name: name != resumed)[: keep - 1]
+    earlier = [name for name in present if name in kept]
     summed = [shards.name, *(name for name in earlier if name in last.with_checksums)]
     manifest = _Manifest(shards.name, earlier, keep, summed)
     fields = {"format_version": FORMAT_VERSION, **asdict(manifest)}
     write_atomically(path / MANIFEST, json.dumps(fields, indent=2) + "\n")
     _remove_all_but(path, manifest.saves)
+
+
+def note_resumed(shards: Path) -> None:
+    _resumed_from[shards.parent.resolve()] = shards.name
 
 
 def is_committed(shards: Path) -> bool:

@@ -40,6 +40,8 @@ from shardplan.trace.inputs import Inputs
 from shardplan.trace.tracer import LossFunction, Trace, trace
 from shardplan.trace.trees import map_tree
 
+_TO_EVALUATE = "For the loss alone, call the model itself: model(**batch)."
+
 
 class Engine:
     def __init__(
@@ -112,6 +114,10 @@ class Engine:
 
     def forward_backward(self, given: Mapping[str, Any], *, stand_in: bool = False) -> Tensor:
         """With `stand_in`, a model that returns no loss trains on the one it was priced with."""
+        if torch.is_inference_mode_enabled():
+            raise InputError(f"forward_backward cannot run under inference_mode. {_TO_EVALUATE}")
+        if not torch.is_grad_enabled():
+            warn(f"forward_backward adds to the gradients even under no_grad. {_TO_EVALUATE}")
         with torch.enable_grad():
             return self.run_step(self.agree(given, self.step_rows), stand_in=stand_in)
 
