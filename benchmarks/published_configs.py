@@ -4,6 +4,9 @@ import csv
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 from shardplan.config import Config
 
 RUNS = Path(__file__).parent / "data" / "runs.csv"
@@ -85,4 +88,12 @@ def _gpt(run: Run) -> dict[str, Any]:
         "activation_function": "gelu",
         **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], dropout),
     }
-    return {"hf_type": "gpt2", "args": args}
+    return {"hf_type": "gpt2", "args": args, "transform": "published_configs:with_16_bit_norms"}
+
+
+def with_16_bit_norms(model: nn.Module) -> nn.Module:
+    """Neither MPT nor Megatron lets autocast widen its layer norms to fp32."""
+    for module in model.modules():
+        if isinstance(module, nn.LayerNorm):
+            module.forward = torch.autocast("cpu", enabled=False)(module.forward)
+    return model
