@@ -6,9 +6,9 @@ import torch
 from harness import least_memory, on_mesh, plan_for, sharded, with_limit
 from pool import on_ranks
 
+from shardplan.jobs.compare import rows_of
 from shardplan.jobs.meter import peak_bytes, training_state
 from shardplan.plan import Plan
-from shardplan.runtime.compare import rows_of
 
 _TEXT = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 4, "vocab_size": 2048}
 _LONG = {"max_position_embeddings": 128}

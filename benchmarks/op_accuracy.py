@@ -4,15 +4,15 @@ import sys
 from collections.abc import Iterator
 
 import torch
-from harness import on_mesh, setting_for
+from harness import on_mesh, problem_for
 from torch.utils.flop_counter import FlopCounterMode
 from zoo import DIRECTORY, ENTRIES
 
-from shardplan.cost.pricer import Shared
-from shardplan.kernels.calls import call
+from shardplan.compat.torch_private import announce_tracing
+from shardplan.cost.model import Shared
 from shardplan.models import ModelSource
-from shardplan.spmd.position import Position
-from shardplan.torch_private import announce_tracing
+from shardplan.sharding.kernels.calls import call
+from shardplan.sharding.position import Position
 from shardplan.trace.tracer import find_loss
 from shardplan.trace.trees import map_tree
 
@@ -23,15 +23,15 @@ def _key(tensor: torch.Tensor) -> int:
 
 def op_bytes(name: str) -> Iterator[tuple[str, tuple[int, int], tuple[int, int]]]:
     """Run a zoo model op by op. Yields each op's (output, saved) bytes, estimated and real."""
-    setting = setting_for(on_mesh(name, (1,)))
-    source, graph = ModelSource(setting.config, DIRECTORY), setting.graph
-    factored, pricer = setting.factorings.on((1,)), setting.pricer((1,), 1)
+    problem = problem_for(on_mesh(name, (1,)))
+    source, graph = ModelSource(problem.config, DIRECTORY), problem.graph
+    factored, cost_model = problem.factorings.on((1,)), problem.cost_model((1,), 1)
     model = source.build_random(0)
-    given = source.make_batch(setting.config.batch.global_size, setting.config.batch.seq_len)
+    given = source.make_batch(problem.config.batch.global_size, problem.config.batch.seq_len)
     tensors = {**given, **dict(model.named_parameters()), **dict(model.named_buffers())}
     tables = {**graph.inputs, **graph.parameters, **graph.buffers, **graph.constants}
-    values = {value: {**tensors, **setting.trace.constants}[key] for key, value in tables.items()}
-    scope = Position((1,), (0,)).scope(pricer.sizes)
+    values = {value: {**tensors, **problem.trace.constants}[key] for key, value in tables.items()}
+    scope = Position((1,), (0,)).scope(cost_model.sizes)
     for node, signature in zip(graph.nodes, factored.signatures, strict=True):
         strategy, inputs = signature.strategy({}), [values[value] for value in node.inputs]
         saved: dict[int, int] = {}
@@ -42,7 +42,7 @@ def op_bytes(name: str) -> Iterator[tuple[str, tuple[int, int], tuple[int, int]]
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             outputs = call(
-                *strategy.call, inputs, scope, torch.device("cpu"), setting.trace.objects
+                *strategy.call, inputs, scope, torch.device("cpu"), problem.trace.objects
             )
         values.update(zip(node.outputs, outputs, strict=True))
         made = {_key(t): t.untyped_storage().nbytes() for t in outputs}
@@ -50,7 +50,7 @@ def op_bytes(name: str) -> Iterator[tuple[str, tuple[int, int], tuple[int, int]]
             sum(size for key, size in made.items() if key not in map(_key, inputs)),
             sum(saved.values()),
         )
-        cost = pricer.op(strategy)
+        cost = cost_model.op(strategy)
         held = {_key(inputs[i]): inputs[i].untyped_storage().nbytes() for i in cost.saved_inputs}
         own = [cost.outputs[i] for i in cost.saved_outputs]
         kept = (
@@ -61,12 +61,12 @@ def op_bytes(name: str) -> Iterator[tuple[str, tuple[int, int], tuple[int, int]]
 
 def flops(name: str) -> tuple[int, int]:
     """One step's FLOPs: as a plan states them, and as `FlopCounterMode` counts them on meta."""
-    setting = setting_for(on_mesh(name, (1,)))
-    factored, pricer = setting.factorings.on((1,)), setting.pricer((1,), 1)
-    costs = [pricer.op(factored.signatures[i].strategy({})) for i in factored.training_nodes]
-    source = ModelSource(setting.config, DIRECTORY)
+    problem = problem_for(on_mesh(name, (1,)))
+    factored, cost_model = problem.factorings.on((1,)), problem.cost_model((1,), 1)
+    costs = [cost_model.op(factored.signatures[i].strategy({})) for i in factored.training_nodes]
+    source = ModelSource(problem.config, DIRECTORY)
     model = source.build_meta()
-    batch = source.make_batch(setting.config.batch.global_size, setting.config.batch.seq_len)
+    batch = source.make_batch(problem.config.batch.global_size, problem.config.batch.seq_len)
     with announce_tracing(), FlopCounterMode(display=False) as counter:
         find_loss(model(**map_tree(batch, torch.Tensor, lambda _, t: t.to("meta")))).backward()
     return int(sum(c.forward.flops + c.backward.flops for c in costs)), counter.get_total_flops()

@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 from scenarios import SCENARIOS, Scenario
 
+from shardplan.api.planning import cached_trace
 from shardplan.config import load_config
 from shardplan.plan.model import Source
-from shardplan.planning import cached_trace
 from shardplan.report.figures import best_recipe
-from shardplan.solve.planner import solve
-from shardplan.solve.search import Search
-from shardplan.solve.setting import Setting
+from shardplan.search.planner import solve
+from shardplan.search.problem import Problem
+from shardplan.search.search import Search
 
 GIVEN_MESH = "search.mesh=[8,8]"
 MOST_BYTES = 1.5e9
@@ -123,18 +123,18 @@ TIMINGS = {
 }
 
 
-def sharding_first(setting: Setting, plan) -> Iterator[float]:
+def sharding_first(problem: Problem, plan) -> Iterator[float]:
     """Layouts, storage and micro-batches are chosen under a fixed policy, on the joint plan's
     mesh. What to recompute and offload is then searched for them."""
-    setting = (plan.loss_chunks > 1 and setting.with_chunks(plan.loss_chunks)) or setting
+    problem = (plan.loss_chunks > 1 and problem.with_chunks(plan.loss_chunks)) or problem
     for policy in ("none", "full"):
-        fixed = setting.config.search.model_copy(update={"recompute": policy, "offload": False})
-        config = setting.config.model_copy(update={"search": fixed})
-        first = Search(Setting(config, setting.trace), {}, lambda _: None)
+        fixed = problem.config.search.model_copy(update={"recompute": policy, "offload": False})
+        config = problem.config.model_copy(update={"search": fixed})
+        first = Search(Problem(config, problem.trace), {}, lambda _: None)
         first.over_meshes([tuple(plan.mesh.shape)])
         if first.best:
-            second = Search(setting, {}, lambda _: None)
-            second.offer(setting.price(first.best.decisions))
+            second = Search(problem, {}, lambda _: None)
+            second.offer(problem.price(first.best.decisions))
             second.over_schedules([replace(first.best.decisions, fates={})])
             if second.best.fits:
                 yield second.best.seconds
@@ -144,10 +144,10 @@ def plan_scenario(name, scenario):
     """Prints its row, and returns its gain over the best baseline."""
     loaded = load_config(scenario.config, scenario.overrides)
     with cached_trace(loaded, lambda _: None) as entry:
-        setting, started = Setting(loaded.config, entry.trace, entry.aliases), time.process_time()
-        plan = solve(setting, Source(config=scenario.config.name))
+        problem, started = Problem(loaded.config, entry.trace, entry.aliases), time.process_time()
+        plan = solve(problem, Source(config=scenario.config.name))
         spent = time.process_time() - started
-        in_turn = min(sharding_first(setting, plan), default=None)
+        in_turn = min(sharding_first(problem, plan), default=None)
     seconds, rival, cluster = plan.estimate.step_time_s, best_recipe(plan), loaded.config.cluster
     gain = rival and rival.step_time_s / seconds
     is_met = plan.solver.gap <= (0.01 if scenario.is_transformer else 0.05) and (gain or 1) >= 1

@@ -15,10 +15,10 @@ from shardplan.config import Config
 from shardplan.config.devices import GIB
 from shardplan.files import write_atomically
 from shardplan.models import ModelSource
-from shardplan.solve.baselines import best_of
-from shardplan.solve.families import configured
-from shardplan.solve.setting import Priced, Setting
-from shardplan.solve.staged_recipes import stagings, tuned_stagings
+from shardplan.search.baselines import best_of
+from shardplan.search.families import configured
+from shardplan.search.problem import Evaluated, Problem
+from shardplan.search.staged_recipes import stagings, tuned_stagings
 from shardplan.trace.result import Trace
 
 LOSS_CHUNKS = 8
@@ -58,11 +58,11 @@ def trace_of(config: Config) -> Trace:
     return source.trace(source.build_meta())
 
 
-def priced(setting: Setting) -> Priced:
+def priced(problem: Problem) -> Evaluated:
     """What `shardplan plan` writes for a recipe that leaves it no choice, without its baselines."""
-    if (stages := setting.config.recipe.pp) > 1:
-        return tuned_stagings(setting, stagings(setting, [stages]))[0][1].priced
-    return best_of(setting, [configured(setting)]).priced
+    if (stages := problem.config.recipe.pp) > 1:
+        return tuned_stagings(problem, stagings(problem, [stages]))[0][1].priced
+    return best_of(problem, [configured(problem)]).priced
 
 
 def compare(runs: Sequence[Run], trace: Callable[[Config], Trace] = trace_of) -> Iterator[Compared]:
@@ -73,9 +73,9 @@ def compare(runs: Sequence[Run], trace: Callable[[Config], Trace] = trace_of) ->
         traced = None
         for run in alike:
             config = config_of(run)
-            setting = Setting(config, traced := traced or trace(config))
-            found = priced(setting)
-            chunked = None if found.fits else setting.with_chunks(LOSS_CHUNKS)
+            problem = Problem(config, traced := traced or trace(config))
+            found = priced(problem)
+            chunked = None if found.fits else problem.with_chunks(LOSS_CHUNKS)
             fits_chunked = (priced(chunked) if chunked else found).fits
             memory = config.cluster.memory / GIB
             yield Compared(run, found.seconds, found.peak / GIB, found.fits, fits_chunked, memory)

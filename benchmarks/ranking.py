@@ -13,8 +13,8 @@ import torch.distributed as dist
 from harness import on_mesh, plan_for, sharded
 from pool import on_ranks
 
+from shardplan.jobs.compare import rows_of
 from shardplan.plan import Plan
-from shardplan.runtime.compare import rows_of
 
 ROUNDS = 5
 MODEL = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "vocab_size": 1024}

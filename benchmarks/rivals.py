@@ -23,8 +23,8 @@ from shardplan.models import ModelSource
 from shardplan.plan import Plan
 from shardplan.plan.model import Source
 from shardplan.runtime.apply import shard, trace_as_planned
-from shardplan.solve.planner import solve
-from shardplan.solve.setting import Setting
+from shardplan.search.planner import solve
+from shardplan.search.problem import Problem
 
 WARM_UP_STEPS = 2
 
@@ -41,7 +41,7 @@ def llama_plan(width: int, layers: int, rows: int, seq_len: int, **sections: Any
     model = {"hf_type": "llama", "args": args}
     config = Config.model_validate({"model": model, "batch": batch, **sections})
     source = ModelSource(config, Path())
-    return solve(Setting(config, source.trace(source.build_meta())), Source(config="config.toml"))
+    return solve(Problem(config, source.trace(source.build_meta())), Source(config="config.toml"))
 
 
 @dataclass

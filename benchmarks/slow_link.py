@@ -57,8 +57,8 @@ def run_rank(options: argparse.Namespace) -> int:
     import torch.distributed as dist
     from rivals import fsdp2, llama_plan, race
 
+    from shardplan.jobs.calibration.measure import calibrate
     from shardplan.jobs.cores import share_cores
-    from shardplan.runtime.calibrate import calibrate
 
     size, is_first = NODES * options.per_node, options.rank == 0
     share_cores(size)

@@ -5,9 +5,9 @@ import copy
 import torch
 from torch import Tensor
 
-from shardplan.graph.ir import Operand
-from shardplan.graph.sizes import evaluate
-from shardplan.kernels.calls import call
+from shardplan.ir.graph import Operand
+from shardplan.ir.sizes import evaluate
+from shardplan.sharding.kernels.calls import call
 from shardplan.trace.tracer import Trace, find_loss
 from shardplan.trace.trees import map_tree, tree_leaves
 

@@ -10,14 +10,10 @@ import pytest
 from pool import on_ranks
 from zoo import DIRECTORY, zoo_config
 
+from shardplan.api.planning import first_names
 from shardplan.config import Config
 from shardplan.errors import NoPlanFitsError
-from shardplan.models import ModelSource
-from shardplan.plan import dumps, loads
-from shardplan.plan.model import Source
-from shardplan.planning import first_names
-from shardplan.runtime.apply import shard, trace_as_planned
-from shardplan.runtime.compare import (
+from shardplan.jobs.compare import (
     TOLERANCE,
     differences,
     perturb_constant_weights,
@@ -26,8 +22,12 @@ from shardplan.runtime.compare import (
     unsharded_step,
     with_equal_counts,
 )
-from shardplan.solve.planner import solve
-from shardplan.solve.setting import Setting
+from shardplan.models import ModelSource
+from shardplan.plan import dumps, loads
+from shardplan.plan.model import Source
+from shardplan.runtime.apply import shard, trace_as_planned
+from shardplan.search.planner import solve
+from shardplan.search.problem import Problem
 
 EVERYTHING = os.environ.get("ZOO") == "all"
 """`make zoo` runs every model, more random plans, and the tests that are marked `long`."""
@@ -59,18 +59,18 @@ def _trace(text):
 
 
 @lru_cache(1)
-def _setting(text):
+def _problem(text):
     config = Config.model_validate_json(text)
-    return Setting(config, *_trace(_what_is_traced(config)))
+    return Problem(config, *_trace(_what_is_traced(config)))
 
 
-def setting_for(config):
-    return _setting(config.model_dump_json())
+def problem_for(config):
+    return _problem(config.model_dump_json())
 
 
 def plan_for(config, random=None):
     """The plan as it is read back from its file."""
-    plan = solve(setting_for(config), Source(config="config.toml", random_seed=random))
+    plan = solve(problem_for(config), Source(config="config.toml", random_seed=random))
     return loads(dumps(plan), "plan.json")
 
 

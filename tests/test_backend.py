@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import on_mesh, plan_for, setting_for
+from harness import on_mesh, plan_for, problem_for
 from pool import gpus, on_ranks
 from test_cuda_path import for_gpus, recipe_plan
 from torch import nn
@@ -16,10 +16,10 @@ from shardplan.config.cluster import Cluster
 from shardplan.config.devices import PRESETS
 from shardplan.cost.communicators import communicator_bytes, limit_that_holds, tensor_limit
 from shardplan.errors import NoPlanFitsError
-from shardplan.kernels import grouped
 from shardplan.plan.model import Source
-from shardplan.solve.planner import solve
-from shardplan.solve.setting import Setting
+from shardplan.search.planner import solve
+from shardplan.search.problem import Problem
+from shardplan.sharding.kernels import grouped
 from shardplan.trace.inputs import Inputs, Placeholder
 from shardplan.trace.tracer import trace
 
@@ -88,7 +88,7 @@ def llama_on(device, precision="bf16-mixed", seq_len=12, **args):
 @pytest.mark.parametrize(("head_dim", "is_grouped"), [(256, True), (512, False)])
 def test_heads_stay_grouped_only_where_a_fused_kernel_takes_them(head_dim, is_grouped):
     config = llama_on("h100", head_dim=head_dim)
-    (attention,) = (n.op for n in setting_for(config).graph.nodes if "attention" in n.op.kind)
+    (attention,) = (n.op for n in problem_for(config).graph.nodes if "attention" in n.op.kind)
     assert attention.args["enable_gqa"] == is_grouped
     assert plan_for(config).estimate.quadratic_attention == []
 
@@ -109,8 +109,8 @@ def test_experts_are_a_loop_on_older_chips():
         with mock.patch.dict(
             PRESETS, {"h100-sxm": replace(PRESETS["h100-sxm"], architecture=architecture)}
         ):
-            setting = Setting(config, setting_for(config).trace)
-            return solve(setting, Source(config=".")).estimate.step_time_s
+            problem = Problem(config, problem_for(config).trace)
+            return solve(problem, Source(config=".")).estimate.step_time_s
 
     assert backend_for(cluster_of("a100-80gb")).kernel_for(GroupedMatmul("bfloat16")).name == "loop"
     assert seconds("sm80") > seconds("sm90")

@@ -14,7 +14,7 @@ RANK = """
 import sys
 import torch.distributed as dist
 from shardplan.errors import InputError
-from shardplan.runtime.calibrate import calibrate
+from shardplan.jobs.calibration.measure import calibrate
 
 store, rank, ranks = sys.argv[1:]
 dist.init_process_group("gloo", init_method=store, rank=int(rank), world_size=int(ranks))

@@ -24,7 +24,7 @@ from torch import nn
 from training import applied, assert_close, batch_for, refused, source_of, whole
 
 from shardplan.errors import TraceError
-from shardplan.runtime import variants
+from shardplan.runtime.traces import variants
 
 STAGES = {"recipe": {"pp": 2}, "model": {"args": {"blocks": 4}}}
 

@@ -28,8 +28,8 @@ from training import (
 )
 
 import shardplan
+from shardplan.checkpoint import folder as checkpoint_folder
 from shardplan.errors import is_lost_rank
-from shardplan.runtime import checkpoint_folder
 
 RELEASED = Path(__file__).parent / "data/released/checkpoints"
 RELEASED_LORA = {

@@ -27,8 +27,8 @@ from training import (
 )
 
 import shardplan
+from shardplan.checkpoint import folder as checkpoint_folder
 from shardplan.cli.main import main
-from shardplan.runtime import checkpoint_folder
 
 UNEVEN = {**ONE_LAYER, "vocab_size": 11}
 

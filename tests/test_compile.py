@@ -9,8 +9,8 @@ from pool import on_ranks
 from test_schedules import same_as_keeping_everything
 from torch.profiler import ProfilerActivity, profile
 
+from shardplan.jobs.compare import TOLERANCE, differences, sharded_step, unsharded_step
 from shardplan.jobs.meter import peak_bytes, training_state
-from shardplan.runtime.compare import TOLERANCE, differences, sharded_step, unsharded_step
 
 COMPILED = {"compile": True}
 

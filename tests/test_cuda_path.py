@@ -9,13 +9,13 @@ from functools import cache
 import emulated_cuda
 import pytest
 import torch
-from harness import EVERYTHING, assert_match, long, on_mesh, plan_for, setting_for, sharded
+from harness import EVERYTHING, assert_match, long, on_mesh, plan_for, problem_for, sharded
 from pool import REAL_GPU, gpus, on_ranks
 from test_pipelines import own_rows, staged
 from zoo import ENTRIES
 
 import shardplan
-from shardplan.runtime.compare import TOLERANCE
+from shardplan.jobs.compare import TOLERANCE
 
 emulated_only = pytest.mark.skipif(REAL_GPU, reason="only the emulated device can tell")
 
@@ -45,7 +45,7 @@ def recipe_plan(name, precision="fp32", **recipe):
 def offloading_plan(name, optimizer=True, **recipe):
     """All that backward needs waits on the host, and so does the optimizer's state."""
     plan = recipe_plan(name, **recipe)
-    graph = setting_for(plan.config).graph
+    graph = problem_for(plan.config).graph
     offloaded = {"offload": list(graph.names), "recompute": []}
     offloaded["offload_optimizer"] = list(graph.parameters) if optimizer else []
     return plan.model_copy(update={"schedule": plan.schedule.model_copy(update=offloaded)})

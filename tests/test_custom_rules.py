@@ -9,8 +9,8 @@ import torch
 
 from shardplan.errors import InputError
 from shardplan.ops import TensorSpec, WrongRuleError, check_rule, infer_sharding, register_rule
-from shardplan.spmd.registry import FROM_USERS
-from shardplan.spmd.rule import rule
+from shardplan.sharding.registry import FROM_USERS
+from shardplan.sharding.rule import rule
 
 
 @pytest.fixture(autouse=True)

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 import pytest
-from harness import factory_config, long, on_mesh, plan_for, setting_for
+from harness import factory_config, long, on_mesh, plan_for, problem_for
 from memory_accuracy import make_plan, measured_peak
 from op_accuracy import flops, op_bytes
 from pool import on_ranks
 from training import zoo_plan
 from zoo import zoo_config
 
-from shardplan.solve.planner import write_down
+from shardplan.search.planner import write_down
 
 
 @pytest.mark.parametrize(
@@ -37,24 +37,24 @@ def test_the_gradient_that_waits_for_a_checkpoint_to_run_again_is_counted():
     # With dropout, attention on a CPU needs more in forward than in backward.
     args = {"num_hidden_layers": 3, "attention_dropout": 0.1, "max_position_embeddings": 128}
     flat = zoo_plan("llama", {}, args, batch={"seq_len": 128, "micro_batches": 1})
-    setting = setting_for(flat.config)
-    nested = setting.price(replace(setting.repriced(flat).decisions, checkpoints=((1, 3),)))
-    plan = write_down(setting, nested, flat.source, flat.solver)
+    problem = problem_for(flat.config)
+    nested = problem.price(replace(problem.repriced(flat).decisions, checkpoints=((1, 3),)))
+    plan = write_down(problem, nested, flat.source, flat.solver)
     assert 1 <= nested.peak / on_ranks(1, measured_peak, plan)[0] < 1.001
 
 
 def test_a_grouped_convolutions_backward_takes_about_twice_its_forward():
-    setting = setting_for(on_mesh("convnext", (1,), cluster={"launch_overhead": 0}))
-    signatures = setting.factorings.on((1,)).signatures
+    problem = problem_for(on_mesh("convnext", (1,), cluster={"launch_overhead": 0}))
+    signatures = problem.factorings.on((1,)).signatures
     grouped = next(each for each in signatures if each.op.args.get("groups", 1) > 1)
-    cost = setting.pricer((1,), 1).op(grouped.strategy({}))
+    cost = problem.cost_model((1,), 1).op(grouped.strategy({}))
     assert cost.backward.compute_s == pytest.approx(2 * cost.forward.compute_s, rel=0.1)
 
 
 def saved_by(config, kind):
-    setting = setting_for(config)
-    signature = next(s for s in setting.factorings.on((1,)).signatures if s.op.kind == kind)
-    return setting.pricer((1,), 1).op(signature.strategy({})).saved_extra
+    problem = problem_for(config)
+    signature = next(s for s in problem.factorings.on((1,)).signatures if s.op.kind == kind)
+    return problem.cost_model((1,), 1).op(signature.strategy({})).saved_extra
 
 
 def test_the_declared_device_decides_what_is_saved():
@@ -73,7 +73,7 @@ def test_the_declared_device_decides_what_is_saved():
 @pytest.mark.parametrize(("precision", "grouped"), [("bf16-mixed", True), ("fp32", False)])
 def test_heads_stay_grouped_only_where_cuda_has_a_fused_kernel(precision, grouped):
     sections = {"cluster": {"device": "h100"}, "train": {"precision": precision}}
-    nodes = setting_for(factory_config("Grouped", "narrow", (1,), 8, **sections)).graph.nodes
+    nodes = problem_for(factory_config("Grouped", "narrow", (1,), 8, **sections)).graph.nodes
     assert [n.op.args["enable_gqa"] for n in nodes if "attention" in n.op.kind] == [grouped]
 
 
@@ -93,7 +93,7 @@ def test_state_per_parameter(precision, optimizer, weights, state):
 
 def test_frozen_weights_have_no_gradient_or_optimizer_state():
     plan = plan_for(zoo_config("llama-lora", cluster={"devices_per_node": 1}))
-    model = setting_for(plan.config).graph
+    model = problem_for(plan.config).graph
     trained = [
         model.types[v].shape for v in model.parameters.values() if model.types[v].differentiable
     ]

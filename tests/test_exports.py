@@ -24,9 +24,9 @@ from weights_models import (
 from zoo import ENTRIES, zoo_source
 
 import shardplan
+from shardplan.checkpoint import folder as checkpoint_folder
 from shardplan.checkpoint.checksums import checksum
-from shardplan.runtime import checkpoint_folder
-from shardplan.runtime.export_layout import describe_export
+from shardplan.checkpoint.export_layout import describe_export
 
 
 def contents(folder):
@@ -134,7 +134,7 @@ def test_a_script_that_adds_tokens_can_pass_its_tokenizer(tmp_path):
     assert pretrained(tmp_path / "export").config.vocab_size == 43
 
 
-@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.filterwarnings("ignore:Problem `save_embedding_layers`")
 @pytest.mark.parametrize("bias", ["none", "all", "lora_only"])
 def test_an_adapter_is_exported_with_what_peft_saves_beside_it(bias, tmp_path):
     tiny(attention_bias=True).save_pretrained(tmp_path / "source")

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import on_mesh, plan_for, setting_for, sharded
+from harness import on_mesh, plan_for, problem_for, sharded
 from job_plans import saved
 from pool import gpus, on_ranks
 from test_cuda_path import recipe_plan
@@ -18,8 +18,8 @@ import shardplan
 from shardplan.errors import InputError
 from shardplan.models import ModelSource
 from shardplan.program.groups import groups_used
-from shardplan.runtime import host_group, ranks
-from shardplan.runtime.agreement import summarize
+from shardplan.runtime.distributed import host_group, ranks
+from shardplan.runtime.distributed.agreement import summarize
 
 
 def summary_and_hops():
@@ -43,7 +43,7 @@ def gathers_of_a_step(plan):
     batch = own_rows(model, source.make_batch(plan.config.batch.global_size, 12))
     model.forward_backward(**batch)
     with (
-        mock.patch("shardplan.runtime.agreement.all_gather_single") as tables,
+        mock.patch("shardplan.runtime.distributed.agreement.all_gather_single") as tables,
         mock.patch.object(dist, "all_gather_object") as objects,
     ):
         model.forward_backward(**batch)
@@ -67,7 +67,7 @@ def test_the_groups_that_a_program_lists_are_those_that_it_uses():
     config = on_mesh("llama", (2, 2))
     for seed in range(2):
         plan = plan_for(config, seed)
-        program = setting_for(config).repriced(plan).simulation.program
+        program = problem_for(config).repriced(plan).simulation.program
         assert set.union(*on_ranks(4, groups_of_a_step, plan)) == set(groups_used(program))
 
 

@@ -18,7 +18,7 @@ from zoo import zoo_config
 
 from shardplan import ShardplanError
 from shardplan.config import Config
-from shardplan.runtime.compare import TOLERANCE, differences
+from shardplan.jobs.compare import TOLERANCE, differences
 
 DRAWS_PER_PLAN, HABITS_PER_DRAW = 5, 6
 PLANS = int(os.environ.get("DRAWS", "10")) // DRAWS_PER_PLAN

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from shardplan.errors import InputError
-from shardplan.graph.ir import leaves, map_arguments
-from shardplan.kernels.calls import tensors_in
+from shardplan.ir.graph import leaves, map_arguments
 from shardplan.ops.infer import TensorSpec, infer_sharding
 from shardplan.ops.names import find_operator
-from shardplan.spmd.position import Position
+from shardplan.sharding.kernels.calls import tensors_in
+from shardplan.sharding.position import Position
 
 CASES_FILE = Path(__file__).parents[2] / "shared" / "data" / "spmd_cases.json"
 CASES = json.loads(CASES_FILE.read_text()) if CASES_FILE.exists() else []

@@ -28,7 +28,7 @@ from shardplan.jobs.topology import Flags, Topology, first_host, node_count, res
 from shardplan.jobs.verify import verify
 from shardplan.models import ModelSource
 from shardplan.plan.model import Source
-from shardplan.runtime.ranks import Ranks
+from shardplan.runtime.distributed.ranks import Ranks
 
 LAPTOP = Machine(cores=4, memory=16 * GIB)
 CONFIGS = Path(__file__).parents[1] / "configs"

@@ -10,12 +10,11 @@ from safetensors.torch import load_file, save_file
 from training import assert_equal, refused
 from weights_models import edit_config, on_meta, tiny
 
-from shardplan.checkpoint import quantized, rearranging
+from shardplan.checkpoint import quantized, rearranging, tensor_files
 from shardplan.checkpoint.lazy import InMemory, part_shape
-from shardplan.checkpoint.quantization_config import planning_note
-from shardplan.runtime import tensor_files
-from shardplan.runtime.pretrained import Pretrained
-from shardplan.runtime.tensor_files import StoredTensor, find_tensors
+from shardplan.checkpoint.pretrained import Pretrained
+from shardplan.checkpoint.tensor_files import StoredTensor, find_tensors
+from shardplan.hf.quantization_config import planning_note
 
 
 def assert_parts_match(lazy, expected):

@@ -26,10 +26,10 @@ from training import (
 from zoo import zoo_source
 
 import shardplan
+from shardplan.checkpoint import tensor_files
+from shardplan.checkpoint.initialize import Initializer, tensors_hidden
+from shardplan.checkpoint.pretrained import Pretrained
 from shardplan.plan import write_plan
-from shardplan.runtime import tensor_files
-from shardplan.runtime.initialize import Initializer, tensors_hidden
-from shardplan.runtime.pretrained import Pretrained
 
 CPU = torch.device("cpu")
 

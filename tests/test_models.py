@@ -14,8 +14,9 @@ from zoo import ENTRIES, zoo_source
 
 from shardplan.config import Config
 from shardplan.errors import InputError
-from shardplan.graph.fingerprint import graph_digest
-from shardplan.models import ModelSource, hf_config, load_loss
+from shardplan.hf import config as hf_config
+from shardplan.ir.fingerprint import graph_digest
+from shardplan.models import ModelSource, load_loss
 
 SLICE = ["llama-packed", "mixtral", "transformer"]
 ARCHITECTURES = list(ENTRIES) if EVERYTHING else SLICE

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from harness import factory_config, least_memory, plan_for, setting_for, sharded, with_limit
+from harness import factory_config, least_memory, plan_for, problem_for, sharded, with_limit
 from pool import on_ranks
 
 from shardplan.errors import InputError
@@ -12,8 +12,8 @@ from shardplan.jobs.steps import Trainer
 from shardplan.plan.model import Schedule
 from shardplan.program.actions import order
 from shardplan.report.sweep import sweep_table
-from shardplan.solve.chain import Chain, Link, Mode
-from shardplan.solve.sweep import sweep_memory
+from shardplan.search.chain import Chain, Link, Mode
+from shardplan.search.sweep import sweep_memory
 
 CASES = Path(__file__).parents[2] / "shared/data/rotor_cases.json"
 SMALL = {
@@ -156,7 +156,7 @@ def test_nesting_never_loses_to_a_data_parallel_recipe_that_nests():
 
 def test_a_sweep_runs_from_the_least_memory_to_the_least_time():
     config = deep_chain(6)
-    plans = sweep_memory(setting_for(config), lambda _: None)
+    plans = sweep_memory(problem_for(config), lambda _: None)
     limits = [plan.config.cluster.memory_limit for plan in plans]
     times = [plan.estimate.step_time_s for plan in plans]
     assert limits == sorted(set(limits)) and limits[0] == least_memory(config)
@@ -179,6 +179,6 @@ def test_a_sweep_runs_from_the_least_memory_to_the_least_time():
 def test_a_hand_edit_that_breaks_the_nesting_is_refused(runs, message):
     plan = plan_for(config := deep_chain(8))
     with pytest.raises(InputError, match=message):
-        setting_for(config).repriced(
+        problem_for(config).repriced(
             plan.model_copy(update={"schedule": Schedule(checkpoints=runs)})
         )

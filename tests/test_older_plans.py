@@ -12,6 +12,7 @@ from harness import long, with_limit
 from pool import on_ranks
 from report_plans import runner
 
+from shardplan.api.planning import trace_config
 from shardplan.config import load_config
 from shardplan.config.problems import leaves
 from shardplan.jobs.verify import verify
@@ -19,11 +20,10 @@ from shardplan.models import ModelSource
 from shardplan.plan import dumps, read_plan
 from shardplan.plan.defaults import given_keys, is_among
 from shardplan.plan.model import Schedule
-from shardplan.planning import trace_config
 from shardplan.program.binding import bind
 from shardplan.program.staleness import first_difference
 from shardplan.program.upgrade import unmatched_note, upgraded
-from shardplan.solve.repricing import priced_again
+from shardplan.search.repricing import priced_again
 
 RELEASED = Path(__file__).parent / "data" / "released"
 LARGE = sorted((RELEASED / "plans").glob("*.json"))
@@ -40,7 +40,7 @@ def some_long(paths, quick):
 
 
 @cache
-def setting_of(name, *overrides):
+def problem_of(name, *overrides):
     return trace_config(load_config(RELEASED / "small" / f"{name}.toml", overrides), lambda _: None)
 
 
@@ -91,8 +91,8 @@ def test_it_applies_and_matches_the_unsharded_model(path):
 
 @pytest.mark.parametrize("name", ["tensor", "wide-heads", pytest.param("stages", marks=long)])
 def test_it_keeps_its_layouts_and_its_traffic(name):
-    plan, setting = read_plan(RELEASED / "small" / f"{name}.json"), setting_of(name)
-    new = priced_again(plan, setting)
+    plan, problem = read_plan(RELEASED / "small" / f"{name}.json"), problem_of(name)
+    new = priced_again(plan, problem)
     assert new.graph.digest != plan.graph.digest
     for field in ("mesh", "micro_batches", "pipeline", "parameters"):
         assert getattr(new, field) == getattr(plan, field)
@@ -120,7 +120,7 @@ def test_a_real_change_still_makes_it_stale(run, file, old, new, reason):
 
 @pytest.mark.parametrize("layers", [3, pytest.param(5, marks=long)])
 def test_another_number_of_blocks_is_told_though_their_entries_are_merged(layers):
-    graph = setting_of("stages", f"model.args.n_layer={layers}").graph
+    graph = problem_of("stages", f"model.args.n_layer={layers}").graph
     difference = first_difference(read_plan(RELEASED / "small" / "stages.json"), graph)
     assert difference.startswith("the plan has 4 of") and difference.endswith(f"has {layers}")
 
@@ -160,8 +160,8 @@ def test_a_version_from_the_future_is_an_error(run, old, new):
 
 def test_an_op_that_replaces_a_run_of_ops_takes_over_their_split_and_their_fate():
     """The plan is edited to be from a tracer that saw other ops in each block's MLP."""
-    plan, setting = read_plan(RELEASED / "small" / "tensor.json"), setting_of("tensor")
-    expected = upgraded(plan, setting.trace)
+    plan, problem = read_plan(RELEASED / "small" / "tensor.json"), problem_of("tensor")
+    expected = upgraded(plan, problem.trace)
 
     def renamed(name):
         return name.replace("c_fc:", "c_fc:part_of_").replace("act:", "act:part_of_")
@@ -176,18 +176,18 @@ def test_an_op_that_replaces_a_run_of_ops_takes_over_their_split_and_their_fate(
         }
     )
     assert older.ops != plan.ops and older.schedule != plan.schedule
-    assert first_difference(older, setting.graph) is None
-    found = upgraded(older, setting.trace)
+    assert first_difference(older, problem.graph) is None
+    found = upgraded(older, problem.trace)
     assert found.ops == expected.ops
     assert set(found.schedule.recompute) >= set(expected.schedule.recompute)
 
 
 def test_a_plan_that_was_short_of_memory_does_not_keep_the_new_wide_casts():
-    plan, setting = read_plan(RELEASED / "small" / "tensor.json"), setting_of("tensor")
+    plan, problem = read_plan(RELEASED / "small" / "tensor.json"), problem_of("tensor")
     roomy = plan.model_copy(update={"schedule": Schedule()})
     tight = roomy.model_copy(update={"config": with_limit(plan.config, 300_000)})
-    assert upgraded(roomy, setting.trace).schedule == Schedule()
-    assert "transformer.h.{0..1}.ln_1:to" in upgraded(tight, setting.trace).schedule.recompute
+    assert upgraded(roomy, problem.trace).schedule == Schedule()
+    assert "transformer.h.{0..1}.ln_1:to" in upgraded(tight, problem.trace).schedule.recompute
 
 
 def test_apply_says_once_that_entries_were_derived_again(capsys):
@@ -197,9 +197,9 @@ def test_apply_says_once_that_entries_were_derived_again(capsys):
 
 
 def test_entries_that_a_new_trace_passes_over_are_named():
-    setting = setting_of("tensor")
-    plan = upgraded(read_plan(RELEASED / "small" / "tensor.json"), setting.trace)
-    decisions = bind(plan, setting.factorings.on((2, 2)), strict=False)
+    problem = problem_of("tensor")
+    plan = upgraded(read_plan(RELEASED / "small" / "tensor.json"), problem.trace)
+    decisions = bind(plan, problem.factorings.on((2, 2)), strict=False)
     assert unmatched_note(plan, decisions) is None
     whole = [strategy.signature.strategy({}) for strategy in decisions.strategies]
     assert "transformer.wte:embedding" in unmatched_note(plan, replace(decisions, strategies=whole))

@@ -2,19 +2,19 @@
 
 import pytest
 import torch
-from harness import factory_config, plan_for, setting_for, with_limit
+from harness import factory_config, plan_for, problem_for, with_limit
 from torch.distributed.pipelining import ScheduleInterleaved1F1B
 from zoo import DIRECTORY
 
+from shardplan.compat.torch_private import ScheduledStage
 from shardplan.cost.bubbles import LegTimes, finishing_times
 from shardplan.errors import InputError
 from shardplan.jobs.dry_run import dry_run
 from shardplan.program.pipeline import passes
-from shardplan.solve.baselines import best_of
-from shardplan.solve.choice import Choice
-from shardplan.solve.recipes import Roles
-from shardplan.solve.shortfall import shortfall
-from shardplan.torch_private import ScheduledStage
+from shardplan.search.baselines import best_of
+from shardplan.search.choice import Choice
+from shardplan.search.recipes import Roles
+from shardplan.search.shortfall import shortfall
 
 
 @pytest.mark.parametrize(("ranks", "legs", "count"), [(2, 4, 2), (2, 8, 6), (4, 8, 12)])
@@ -62,7 +62,7 @@ def test_stages_are_chosen_on_a_slow_network_and_only_on_request():
     assert sum(dict(staged.estimate.time).values()) == pytest.approx(
         staged.estimate.step_time_s, rel=1e-4
     )
-    assert setting_for(config).repriced(staged).seconds == pytest.approx(
+    assert problem_for(config).repriced(staged).seconds == pytest.approx(
         staged.estimate.step_time_s, rel=1e-4
     )
 
@@ -75,11 +75,11 @@ def test_cuts_count_a_heavy_last_layer():
 
 @pytest.mark.parametrize(("limit", "fits_in_stages"), [(3 * 2**30, True), (2**30, False)])
 def test_a_shortfall_names_stages_where_they_would_fit(limit, fits_in_stages):
-    setting = setting_for(with_limit(wide_chain(), limit))
-    choice = Choice(setting, {}, print)
-    choice.offer(best_of(setting, [Roles((4,))]).priced)
+    problem = problem_for(with_limit(wide_chain(), limit))
+    choice = Choice(problem, {}, print)
+    choice.offer(best_of(problem, [Roles((4,))]).priced)
     assert not choice.best.fits
-    assert ("pipeline stages" in shortfall(setting, choice)) == fits_in_stages
+    assert ("pipeline stages" in shortfall(problem, choice)) == fits_in_stages
 
 
 @pytest.mark.parametrize(
@@ -104,4 +104,4 @@ def test_dry_runs_and_repricing_agree_with_stages_and_offloaded_state(seed):
     assert report["collectives_match"]
     measured, estimated = report["peak_memory_bytes"].values()
     assert measured <= 1.02 * estimated
-    assert setting_for(config).repriced(plan).peak == estimated
+    assert problem_for(config).repriced(plan).peak == estimated

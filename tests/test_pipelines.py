@@ -8,8 +8,8 @@ from zoo import zoo_config
 
 import shardplan
 from shardplan.errors import InputError
+from shardplan.jobs.compare import rows_of
 from shardplan.jobs.steps import Trainer
-from shardplan.runtime.compare import rows_of
 
 
 def staged(name, ranks, layers=4, global_size=8, micro_batches=4, model=None, **sections):

@@ -33,7 +33,7 @@ from shardplan import TraceError
 from shardplan.cli.main import main
 from shardplan.plan import write_plan
 from shardplan.plan.model import Schedule
-from shardplan.runtime.parking import is_parked
+from shardplan.runtime.optim.state_offload import is_offloaded
 
 
 def _trains(*plans):
@@ -148,7 +148,7 @@ def _accumulates_and_updates(plan):
         for optimizer in optimizers if seed % 3 == 2 else ():
             optimizer.step()
             optimizer.zero_grad()
-    assert all(is_parked(state["momentum_buffer"]) for state in optimizers[0].state.values())
+    assert all(is_offloaded(state["momentum_buffer"]) for state in optimizers[0].state.values())
     assert_close(tensors_of(model), tensors_of(reference))
 
 

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-from harness import assert_match, long, on_mesh, plan_for, setting_for
+from harness import assert_match, long, on_mesh, plan_for, problem_for
 from report_plans import screen, words
 
 from shardplan.config import Config
@@ -11,8 +11,8 @@ from shardplan.errors import InputError
 from shardplan.models import ModelSource
 from shardplan.plan.model import Source
 from shardplan.report.summary import plan_summary
-from shardplan.solve import planner
-from shardplan.solve.setting import Setting
+from shardplan.search import planner
+from shardplan.search.problem import Problem
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "vocab_size": 64}
 SMALL |= {"num_key_value_heads": 2, "num_hidden_layers": 1}
@@ -58,8 +58,8 @@ def test_a_model_of_width_0_gets_a_plan(tmp_path):
 
 
 def solved(source):
-    setting = Setting(source.config, source.trace(source.build_meta()))
-    return planner.solve(setting, Source(config="config.toml"))
+    problem = Problem(source.config, source.trace(source.build_meta()))
+    return planner.solve(problem, Source(config="config.toml"))
 
 
 @long
@@ -102,8 +102,8 @@ def test_it_says_why_pipelines_were_left_out():
 )
 def test_the_status_says_what_was_proved_and_why_no_more(bound, exhausted, status):
     config = on_mesh("mlp", (2,))
-    setting = setting_for(config)
-    best = setting.repriced(plan_for(config, random=0))
+    problem = problem_for(config)
+    best = problem.repriced(plan_for(config, random=0))
     choice = SimpleNamespace(bound=bound * best.seconds, exhausted=exhausted, notes=[])
-    solver = planner._outcome(setting, choice, best)
+    solver = planner._outcome(problem, choice, best)
     assert solver.status == status and solver.gap > 0

@@ -6,8 +6,8 @@ from published_runs import priced, trace_of
 
 from shardplan.config.devices import GIB
 from shardplan.plan.model import Source
-from shardplan.solve.planner import solve
-from shardplan.solve.setting import Setting
+from shardplan.search.planner import solve
+from shardplan.search.problem import Problem
 
 RUNS = {run["id"]: run for run in read_runs()}
 
@@ -26,8 +26,8 @@ def test_every_run_is_a_valid_config():
 )
 def test_a_plan_of_the_recipe_gives_the_benchmarks_figures_and_is_near_the_run(name):
     run, config = RUNS[name], config_of(RUNS[name])
-    setting = Setting(config, trace_of(config))
-    found, estimate = priced(setting), solve(setting, Source(config="config.toml")).estimate
+    problem = Problem(config, trace_of(config))
+    found, estimate = priced(problem), solve(problem, Source(config="config.toml")).estimate
     assert (estimate.step_time_s, estimate.peak_memory_bytes) == (found.seconds, found.peak)
     assert found.seconds == pytest.approx(float(run["step_time_s"]), rel=0.1)
     if run["peak_mem_kind"] == "allocated":

@@ -7,8 +7,8 @@ import pytest
 from harness import assert_match, built, factory_config, plan_for
 from zoo import DIRECTORY
 
+from shardplan.jobs.compare import TOLERANCE, differences, unsharded_step
 from shardplan.models import ModelSource
-from shardplan.runtime.compare import TOLERANCE, differences, unsharded_step
 
 PLANS_PER_GRAPH = 10
 GRAPHS = int(os.environ.get("DRAWS", "30")) // PLANS_PER_GRAPH

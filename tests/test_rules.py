@@ -14,7 +14,7 @@ from shardplan.errors import TraceError
 from shardplan.ops.compare import MESHES, Comparison
 from shardplan.ops.ranks import run_on_ranks
 from shardplan.ops.traced_call import TracedCall
-from shardplan.spmd.registry import BUILT_IN
+from shardplan.sharding.registry import BUILT_IN
 from shardplan.trace.discovery import discover_inputs
 from shardplan.trace.tracer import trace
 

@@ -6,9 +6,9 @@ import torch.distributed as dist
 from harness import factory_config, long, on_mesh, plan_for, sharded
 from pool import on_ranks
 
+from shardplan.jobs.compare import differences, sharded_step, unsharded_step
 from shardplan.plan.model import Schedule
-from shardplan.runtime.compare import differences, sharded_step, unsharded_step
-from shardplan.runtime.host import HostMemory
+from shardplan.runtime.execution.offload import HostMemory
 
 
 def step_of(plan, link=None):

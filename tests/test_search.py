@@ -4,36 +4,36 @@ import math
 from dataclasses import replace
 
 import pytest
-from harness import on_mesh, plan_for, setting_for, with_limit
+from harness import on_mesh, plan_for, problem_for, with_limit
 
-from shardplan.solve.baselines import best_of
-from shardplan.solve.bounds import Bounds
-from shardplan.solve.families import recipes_on
-from shardplan.solve.floor import least_memory
-from shardplan.solve.policies import policy_fates
-from shardplan.solve.recipes import recipe_decisions
-from shardplan.solve.space import Space
+from shardplan.search.baselines import best_of
+from shardplan.search.bounds import Bounds
+from shardplan.search.families import recipes_on
+from shardplan.search.memory_bound import least_memory
+from shardplan.search.policies import policy_fates
+from shardplan.search.recipes import recipe_decisions
+from shardplan.search.space import Space
 
 MESH = (2, 2)
 SLOW = {"device": "a100-40gb", "nodes": 2, "devices_per_node": 2, "inter_node_bandwidth": "1 MB/s"}
 CONFIG = on_mesh("llama", MESH, 16, cluster=SLOW, model={"args": {"num_hidden_layers": 6}})
 
 
-def every_variant(setting):
+def every_variant(problem):
     for roles in recipes_on(MESH):
         for count in (1, 2, 4):
-            pricer = setting.pricer(MESH, count)
-            plain = recipe_decisions(setting.factorings.on(MESH), roles, count, pricer)
-            full = policy_fates(plain, pricer, "full")
+            cost_model = problem.cost_model(MESH, count)
+            plain = recipe_decisions(problem.factorings.on(MESH), roles, count, cost_model)
+            full = policy_fates(plain, cost_model, "full")
             partly = [full[:number] for number in range(len(full) + 1)]
-            for blocks in [*partly, policy_fates(plain, pricer, "selective")]:
+            for blocks in [*partly, policy_fates(plain, cost_model, "selective")]:
                 fates = {place: fate for block in blocks for place, fate in block.items()}
-                yield setting.price(replace(plain, fates=fates))
+                yield problem.price(replace(plain, fates=fates))
 
 
 @pytest.fixture(scope="module")
 def variants():
-    return list(every_variant(setting_for(CONFIG)))
+    return list(every_variant(problem_for(CONFIG)))
 
 
 def limits(variants):
@@ -42,9 +42,9 @@ def limits(variants):
 
 
 def test_no_recipe_beats_the_bound_or_the_memory_floor(variants):
-    setting = setting_for(CONFIG)
+    problem = problem_for(CONFIG)
     for count in (1, 2, 4):
-        space = Space(setting.factorings.on(MESH), setting.pricer(MESH, count), count, {})
+        space = Space(problem.factorings.on(MESH), problem.cost_model(MESH, count), count, {})
         alike = [each for each in variants if each.decisions.micro_batches == count]
         assert 0 < least_memory(space) <= min(each.peak for each in alike)
         for limit in limits(alike):
@@ -54,7 +54,7 @@ def test_no_recipe_beats_the_bound_or_the_memory_floor(variants):
 
 def test_a_tuned_baseline_is_no_slower_than_any_of_its_variants(variants):
     for limit in limits(variants):
-        tuned = best_of(setting_for(with_limit(CONFIG, limit)), recipes_on(MESH))
+        tuned = best_of(problem_for(with_limit(CONFIG, limit)), recipes_on(MESH))
         assert tuned.priced.fits
         assert tuned.priced.seconds <= min(each.seconds for each in variants if each.peak <= limit)
 

@@ -7,7 +7,7 @@ from torch import nn
 from toys import WIDTH, Toy, trace_toy
 from zoo import zoo_source
 
-from shardplan.graph.segments import find_segments, segment_name
+from shardplan.ir.segments import find_segments, segment_name
 
 
 def zoo_graph(name, **args):

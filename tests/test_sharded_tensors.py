@@ -32,10 +32,10 @@ from training import (
     zoo_plan,
 )
 
+from shardplan.checkpoint.materialize import shard_slices
 from shardplan.runtime.apply import ranks_for
-from shardplan.runtime.materialize import shard_slices
-from shardplan.runtime.ranks import Ranks, join
-from shardplan.runtime.sharded_tensor import ShardedTensor, sharded_parameter
+from shardplan.runtime.distributed.ranks import Ranks, join
+from shardplan.runtime.tensors.sharded_tensor import ShardedTensor, sharded_parameter
 
 # On a 2×2 mesh, 5 rows leave one rank of four with none, and 3 columns are cut unevenly.
 LAYOUTS = [((), ()), ((0,), ()), ((), (1,)), ((1,), (0,)), ((0, 1), ()), ((), (0, 1))]

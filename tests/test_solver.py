@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from harness import factory_config, least_memory, on_mesh, plan_for, setting_for, with_limit
+from harness import factory_config, least_memory, on_mesh, plan_for, problem_for, with_limit
 
 from shardplan.cost.network import Network
 from shardplan.errors import InputError, NoPlanFitsError
@@ -11,10 +11,10 @@ from shardplan.plan.names import Lookup
 from shardplan.program.binding import bind
 from shardplan.program.decisions import Decisions, Storage, stored_mapping
 from shardplan.program.lower import lower
-from shardplan.solve.bounds import Bounds
-from shardplan.solve.model import Model
-from shardplan.solve.solvers import relax, solve_exactly
-from shardplan.solve.space import Space
+from shardplan.search.bounds import Bounds
+from shardplan.search.model import Model
+from shardplan.search.solvers import relax, solve_exactly
+from shardplan.search.space import Space
 
 A100S = {"device": "a100-80gb"}
 FP32_SGD = {"precision": "fp32", "optimizer": "sgd"}
@@ -59,11 +59,15 @@ def test_a_narrow_batch_with_wide_layers_alternates_columns_and_rows(mesh):
     assert plan.estimate.time.network_s == pytest.approx(seconds, rel=1e-4)
 
 
-def every_plan(setting, mesh):
+def every_plan(problem, mesh):
     """Every strategy of every op, with every way to store each weight."""
-    factored, pricer, graph = setting.factorings.on(mesh), setting.pricer(mesh, 1), setting.graph
+    factored, cost_model, graph = (
+        problem.factorings.on(mesh),
+        problem.cost_model(mesh, 1),
+        problem.graph,
+    )
     choices = [
-        list(signature.strategies(mesh, list(map(pricer.number, signature.sizes))))
+        list(signature.strategies(mesh, list(map(cost_model.number, signature.sizes))))
         for signature in factored.signatures
     ]
     for strategies in itertools.product(*choices):
@@ -76,7 +80,7 @@ def every_plan(setting, mesh):
             storages.append([Storage(layout, mapping, "held") for mapping in stored])
         for chosen, data_axes in itertools.product(itertools.product(*storages), [(), (0,)]):
             parameters = dict(zip(graph.parameters, chosen, strict=True))
-            yield setting.price(Decisions(factored, mesh, data_axes, 1, strategies, parameters))
+            yield problem.price(Decisions(factored, mesh, data_axes, 1, strategies, parameters))
 
 
 @pytest.mark.parametrize("device", ["cpu", "a100-80gb"])
@@ -93,14 +97,14 @@ def test_the_optimum_equals_brute_force(device, inputs, widths, rows):
         "Chain", inputs, (2,), rows, {"widths": widths, "activation": False},
         cluster={"device": device}, batch={"micro_batches": 1}, train={"precision": "fp32"},
     )  # fmt: skip
-    setting = setting_for(config)
-    fastest = min(priced.seconds for priced in every_plan(setting, (2,)))
-    space = Space(setting.factorings.on((2,)), setting.pricer((2,), 1), 1, {})
+    problem = problem_for(config)
+    fastest = min(priced.seconds for priced in every_plan(problem, (2,)))
+    space = Space(problem.factorings.on((2,)), problem.cost_model((2,), 1), 1, {})
     bounds = Bounds(space, float("inf"))
     model = Model(space, bounds.prune(float("inf")), fastest, 0)
-    outcome = model.outcome(solve_exactly(model.problem(2**40), effort=10).values)
-    assert relax(model.problem(2**40)).bound <= outcome.seconds * (1 + 1e-6)
-    assert setting.price(outcome.decisions).seconds == pytest.approx(fastest, rel=1e-6)
+    outcome = model.outcome(solve_exactly(model.ilp(2**40), effort=10).values)
+    assert relax(model.ilp(2**40)).bound <= outcome.seconds * (1 + 1e-6)
+    assert problem.price(outcome.decisions).seconds == pytest.approx(fastest, rel=1e-6)
     assert outcome.seconds == pytest.approx(fastest, rel=0.01)
     assert bounds.seconds <= fastest * (1 + 1e-9)
 
@@ -109,9 +113,9 @@ def test_the_optimum_equals_brute_force(device, inputs, widths, rows):
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_a_megatron_block_has_two_reductions_each_way(name, sequence_parallel):
     recipe = {"tp": 2, "sequence_parallel": sequence_parallel}
-    setting = setting_for(on_mesh(name, (2,), recipe=recipe))
-    plan = plan_for(setting.config)
-    block = lower(bind(plan, setting.factorings.on((2,)))).stages[2]
+    problem = problem_for(on_mesh(name, (2,), recipe=recipe))
+    plan = plan_for(problem.config)
+    block = lower(bind(plan, problem.factorings.on((2,)))).stages[2]
     steps = [
         step.kind
         for each in block.body.instructions
@@ -183,5 +187,5 @@ def test_no_baseline_that_fits_is_faster():
 
 @pytest.mark.parametrize("name", ["resnet", "clip"])
 def test_samples_that_interact_are_not_split_into_micro_batches(name):
-    assert setting_for(on_mesh(name, (2,))).micro_batch_counts((2,)) == [1]
-    assert setting_for(on_mesh("llama", (2,), 4)).micro_batch_counts((2,)) == [1, 2, 4]
+    assert problem_for(on_mesh(name, (2,))).micro_batch_counts((2,)) == [1]
+    assert problem_for(on_mesh("llama", (2,), 4)).micro_batch_counts((2,)) == [1, 2, 4]

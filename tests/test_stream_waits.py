@@ -19,10 +19,10 @@ from pool import gpus, on_ranks
 from test_cuda_path import emulated_only, offloading_plan, recipe_plan
 from test_pipelines import own_rows
 
-from shardplan.runtime.parking import is_parked
-from shardplan.torch_private import shard_of
+from shardplan.compat.torch_private import shard_of
+from shardplan.runtime.optim.state_offload import is_offloaded
 
-FILES = {"collectives", "gradients", "host", "parameters", "parking", "pipeline", "ranks"}
+FILES = {"collectives", "gradients", "offload", "parameters", "state_offload", "pipeline", "ranks"}
 
 
 def waiting_lines():
@@ -32,7 +32,9 @@ def waiting_lines():
         if frame.f_code.co_name == "_enqueue":
             return []  # NCCL's own wait for the stream that launches it.
         frame = frame.f_back
-    while (path := Path(frame.f_code.co_filename)).parent.name == "runtime" and path.stem in FILES:
+    while (path := Path(frame.f_code.co_filename)).parents[
+        1
+    ].name == "runtime" and path.stem in FILES:
         source = inspect.getframeinfo(frame).code_context[0].strip()
         lines.append(f"{path.name}:{frame.f_lineno}: {source}")
         frame = frame.f_back
@@ -47,7 +49,7 @@ def exercise(model, batch):
         model.forward_backward(**batch)
         optimizer.step()
         for states in optimizer.state.values():
-            for state in filter(is_parked, states.values()):
+            for state in filter(is_offloaded, states.values()):
                 is_complete &= not shard_of(state).isnan().any()
         optimizer.zero_grad()
     rows = {name: tensor[: model.data_shard.micro_batch_size] for name, tensor in batch.items()}

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from toys import WIDTH, Toy, batch_of, trace_toy
 
 from shardplan import TraceError
-from shardplan.graph.fingerprint import graph_digest
+from shardplan.ir.fingerprint import graph_digest
 
 BODIES = {}
 

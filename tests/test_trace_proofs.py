@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from shardplan.errors import TraceError
-from shardplan.graph.sizes import BATCH
+from shardplan.ir.sizes import BATCH
 from shardplan.trace.inputs import Inputs, Placeholder
 from shardplan.trace.losses import find_loss
 from shardplan.trace.packing import describe_leak

@@ -4,7 +4,7 @@ import torch
 from harness import assert_match, factory_config, plan_for, sharded
 from pool import on_ranks
 
-from shardplan.torch_private import TorchDispatchMode
+from shardplan.compat.torch_private import TorchDispatchMode
 
 VOCABULARY = 50_257
 

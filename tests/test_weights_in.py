@@ -39,9 +39,9 @@ from weights_models import (
 from zoo import zoo_source
 
 from shardplan.checkpoint.lazy import whole_part
+from shardplan.checkpoint.pretrained import Pretrained
 from shardplan.compat.pinned import pinned_to_fp32
-from shardplan.runtime.adapters import check_meta_adapters
-from shardplan.runtime.pretrained import Pretrained
+from shardplan.hf.adapters import check_meta_adapters
 
 
 @pytest.fixture(scope="module")

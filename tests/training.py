@@ -12,9 +12,9 @@ from zoo import DIRECTORY
 
 from shardplan import InputError
 from shardplan.config import Config
+from shardplan.jobs.compare import TOLERANCE, differences
 from shardplan.models import ModelSource
 from shardplan.runtime.apply import shard, trace_as_planned
-from shardplan.runtime.compare import TOLERANCE, differences
 
 ONE_LAYER = {"num_hidden_layers": 1}
 FSDP = {"dp_shard": 2}

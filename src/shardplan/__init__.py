@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardplan.compat import meta_models
 from shardplan.errors import InputError, NoPlanFitsError, ShardplanError, StalePlanError, TraceError
+from shardplan.hf import meta_models
 
 if TYPE_CHECKING:
+    from shardplan.checkpoint.export import export
+    from shardplan.checkpoint.folder import checkpoints
+    from shardplan.checkpoint.saving import load, save
     from shardplan.ops import TensorSpec, check_rule, infer_sharding, register_rule
     from shardplan.runtime.apply import apply
-    from shardplan.runtime.checkpoint import load, save
-    from shardplan.runtime.checkpoint_folder import checkpoints
-    from shardplan.runtime.export import export
 
 __all__ = [
     "InputError",
@@ -33,9 +33,9 @@ __all__ = [
 # Loaded on first use, so that `shardplan diff` never waits for torch.
 _HOMES = {
     "apply": "shardplan.runtime.apply",
-    "checkpoints": "shardplan.runtime.checkpoint_folder",
-    "export": "shardplan.runtime.export",
-    **dict.fromkeys(["load", "save"], "shardplan.runtime.checkpoint"),
+    "checkpoints": "shardplan.checkpoint.folder",
+    "export": "shardplan.checkpoint.export",
+    **dict.fromkeys(["load", "save"], "shardplan.checkpoint.saving"),
     **dict.fromkeys(
         ["TensorSpec", "check_rule", "infer_sharding", "register_rule"], "shardplan.ops"
     ),

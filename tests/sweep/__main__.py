@@ -4,7 +4,7 @@ import argparse
 import sys
 import warnings
 
-from shardplan.spmd.registry import BUILT_IN
+from shardplan.sharding.registry import BUILT_IN
 from sweep.opinfo import OPINFOS, samples
 from sweep.own_samples import add_own_samples
 from sweep.runner import Sweep

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from pathlib import Path
 
-import shardplan.spmd.rules  # noqa: F401  Registers the rules.
-from shardplan.spmd.registry import BUILT_IN
+import shardplan.sharding.rules  # noqa: F401  Registers the rules.
+from shardplan.sharding.registry import BUILT_IN
 from shardplan.trace.decompositions import DECOMPOSITIONS
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"

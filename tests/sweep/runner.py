@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from shardplan.compat.torch_private import schema
 from shardplan.errors import TraceError
-from shardplan.graph.ir import Op, Operand, TensorType, map_arguments
-from shardplan.graph.sizes import BATCH, Sizes
-from shardplan.kernels.calls import Objects, tensors_in
+from shardplan.ir.graph import Op, Operand, TensorType, map_arguments
+from shardplan.ir.sizes import BATCH, Sizes
 from shardplan.ops.compare import (
     MESHES,
     Comparison,
@@ -23,9 +23,9 @@ from shardplan.ops.compare import (
 )
 from shardplan.ops.traced_call import TracedCall, run_ops
 from shardplan.program.chunking import chunked
-from shardplan.spmd.registry import BUILT_IN, rule_for, rule_names
-from shardplan.spmd.signature import Strategy
-from shardplan.torch_private import schema
+from shardplan.sharding.kernels.calls import Objects, tensors_in
+from shardplan.sharding.registry import BUILT_IN, rule_for, rule_names
+from shardplan.sharding.signature import Strategy
 from shardplan.trace.discovery import MakeBatch, discover_inputs
 from shardplan.trace.inputs import dtype_name
 from shardplan.trace.tracer import trace

@@ -1,1 +1,1 @@
-"""The files that weights come from and go to. Nothing here needs a process group."""
+"""Weights on their way in and out: materializing, saving, loading and exporting."""

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from shardplan.checkpoint.lazy import LazyTensor, Part, whole_part, with_span
-from shardplan.checkpoint.quantization_config import ADVICE
 from shardplan.checkpoint.rearranging import permuted, reshaped
 from shardplan.errors import InputError
+from shardplan.hf.quantization_config import ADVICE
 
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 _USUAL_BLOCK = 128, 128

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardplan.checkpoint.lazy import LazyTensor, Part, part_shape, whole_part, with_span
-from shardplan.torch_private import TorchDispatchMode
+from shardplan.compat.torch_private import TorchDispatchMode
 
 Recipe = dict[str, Any]
 """JSON with an `op` and the result's `shape`. A "source" has a `name`; the ops "cat", "narrow",

@@ -27,7 +27,7 @@ def command(
     paths = [path for given in plans for path in _plans_in(given)]
     loaded = {path: read_plan(path) for path in paths}
 
-    from shardplan.checking import check_plan, updated
+    from shardplan.api.checking import check_plan, updated
 
     rows: list[dict[str, Any]] = []
     for path, plan in loaded.items():

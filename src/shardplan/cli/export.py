@@ -13,7 +13,7 @@ def command(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the model.")],
 ) -> None:
     """Write a sharded checkpoint as safetensors that the plain model loads."""
-    from shardplan.runtime.export import export
+    from shardplan.checkpoint.export import export
 
     for folder in export(checkpoint, directory):
         out.print(f"Wrote {folder}", soft_wrap=True)

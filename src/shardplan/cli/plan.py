@@ -60,16 +60,16 @@ def command(
     if output is None:
         return
     with progress() as report:
+        from shardplan.api.planning import earlier_plan, make_plan
         from shardplan.plan import write_plan
         from shardplan.plan.model import Source
-        from shardplan.planning import earlier_plan, make_plan
 
         path = Path(os.path.relpath(config.resolve(), output.resolve().parent)).as_posix()
         source = Source(config=path, overrides=list(loaded.overrides), random_seed=random)
         plan = make_plan(loaded, source, report, None if fresh else earlier_plan(output))
     write_plan(plan, output)
 
-    from shardplan.checkpoint.quantization_config import planning_note
+    from shardplan.hf.quantization_config import planning_note
     from shardplan.report.summary import plan_summary
 
     hf = loaded.config.model.hf
@@ -81,9 +81,9 @@ def command(
 
 def _print_sweep(loaded: "LoadedConfig") -> None:
     with progress() as report:
-        from shardplan.planning import trace_config
+        from shardplan.api.planning import trace_config
         from shardplan.report.sweep import sweep_table
-        from shardplan.solve.sweep import sweep_memory
+        from shardplan.search.sweep import sweep_memory
 
         plans = sweep_memory(trace_config(loaded, report), report)
     out.print(sweep_table(plans))

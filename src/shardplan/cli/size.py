@@ -13,8 +13,8 @@ from shardplan.cli.plan import Overrides, progress
 from shardplan.errors import InputError, NoPlanFitsError
 
 if TYPE_CHECKING:
+    from shardplan.api.sizing import Sized
     from shardplan.config import LoadedConfig
-    from shardplan.sizing import Sized
 
 _MOST_COUNTS = 256
 
@@ -38,7 +38,7 @@ def command(
     for note in dict.fromkeys(note for loaded in variants for note in loaded.notes):
         err.print(note, style="yellow", soft_wrap=True)
     with progress() as report:
-        from shardplan.sizing import size_clusters
+        from shardplan.api.sizing import size_clusters
 
         rows = [_row(sized) for sized in size_clusters(variants, report)]
     fewest = {

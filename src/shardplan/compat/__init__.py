@@ -1,1 +1,1 @@
-"""The private names of torch and transformers, so that a new release has few places to break."""
+"""The private names of torch, so that a new release has few places to break."""

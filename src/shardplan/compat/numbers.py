@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardplan.torch_private import SymbolTable
+from shardplan.compat.torch_private import SymbolTable
 
 
 def symbolic_number(table: SymbolTable, name: str, example: float) -> Any:

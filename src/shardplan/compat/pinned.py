@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from shardplan.compat.peft_names import unwrapped_name
+from shardplan.hf.peft_names import unwrapped_name
 
 _PINNED = "_keep_in_fp32_modules_strict"
 _built_in_fp32: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardplan.cost.device import Turn
+from shardplan.cost.model import CostModel, Transfer
 from shardplan.cost.network import Network
-from shardplan.cost.pricer import Pricer, Transfer
 from shardplan.program.pipeline import passes
 
 _ROUNDS = 4
@@ -22,13 +22,13 @@ class LegTimes:
     sends: dict[bool, float] = field(default_factory=dict)
 
 
-def send_transfer(pricer: Pricer, nbytes: int) -> Transfer:
+def send_transfer(cost_model: CostModel, nbytes: int) -> Transfer:
     """Every device of a stage sends to its like in the next, over the slowest link between two."""
-    cluster = pricer.config.cluster
-    if "pairs" not in pricer.memo:
-        apart = cluster.devices_per_node if cluster.nodes > 1 else math.prod(pricer.mesh)
-        pricer.memo["pairs"] = Network(cluster, (2, apart))
-    network: Network = pricer.memo["pairs"]  # type: ignore[assignment]
+    cluster = cost_model.config.cluster
+    if "pairs" not in cost_model.memo:
+        apart = cluster.devices_per_node if cluster.nodes > 1 else math.prod(cost_model.mesh)
+        cost_model.memo["pairs"] = Network(cluster, (2, apart))
+    network: Network = cost_model.memo["pairs"]  # type: ignore[assignment]
     # A pair's all-gather sends one half each way.
     seconds = network.time("all_gather", (0,), 2 * nbytes)
     return Transfer("send", (), nbytes, seconds, int(cluster.nodes > 1))

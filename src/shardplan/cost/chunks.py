@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shardplan.cost.profile import Amount, Kernel, Pass, Profile
-from shardplan.spmd.signature import Signature
+from shardplan.sharding.signature import Signature
 
 
 def in_chunks(whole: Profile, signature: Signature, chunks: int) -> Profile:

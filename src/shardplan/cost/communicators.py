@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from shardplan.backend import backend_for
 from shardplan.config.cluster import Cluster, default_memory_limit
-from shardplan.spmd.layout import Axes, Mesh, group_size, real_axes
+from shardplan.sharding.layout import Axes, Mesh, group_size, real_axes
 
 
 def communicator_bytes(cluster: Cluster, mesh: Mesh, used: Collection[Axes] = ()) -> int:

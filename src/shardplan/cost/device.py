@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardplan.cost.buckets import BucketCost, bucket_costs
-from shardplan.cost.pricer import Pricer, Transfer
+from shardplan.cost.model import CostModel, Transfer
 from shardplan.cost.stage import Block, Effort, stage_cost
 from shardplan.program.actions import Action, Leg
 from shardplan.program.lower import Program
@@ -88,11 +88,11 @@ class Flight:
 
 
 class Device:
-    def __init__(self, program: Program, pricer: Pricer, legs: Sequence[Leg]) -> None:
-        self._program, self._pricer, self._stages = program, pricer, program.stages
+    def __init__(self, program: Program, cost_model: CostModel, legs: Sequence[Leg]) -> None:
+        self._program, self._cost_model, self._stages = program, cost_model, program.stages
         own = [k for leg in legs for k in leg.stages]
-        self._costs = {k: stage_cost(self._stages[k].body, pricer) for k in own}
-        self._buckets = {k: bucket_costs(program, self._stages[k], pricer) for k in own}
+        self._costs = {k: stage_cost(self._stages[k].body, cost_model) for k in own}
+        self._buckets = {k: bucket_costs(program, self._stages[k], cost_model) for k in own}
         self._regathered = {k: [b for b in self._buckets[k] if b.bucket.regathered] for k in own}
         self.memory = dict.fromkeys(MEMORY_KINDS, 0)
         self.spans: list[Span] = []
@@ -109,7 +109,9 @@ class Device:
 
     def bytes_of(self, value: int) -> int:
         factored, layout = self._program.decisions.factored, self._program.layouts[value]
-        return self._pricer.local_bytes(factored.graph.types[value], factored.atoms[value], layout)
+        return self._cost_model.local_bytes(
+            factored.graph.types[value], factored.atoms[value], layout
+        )
 
     def forward(self, flight: Flight) -> list[Span]:
         for value in flight.leg.received:
@@ -295,7 +297,7 @@ class Device:
         return self._host_s(returning)
 
     def _host_s(self, size: int) -> float:
-        return size / self._pricer.config.cluster.host_bandwidth
+        return size / self._cost_model.config.cluster.host_bandwidth
 
     def _due(self, action: Action) -> list[BucketCost]:
         k = action.stage
@@ -388,7 +390,7 @@ class Device:
             links[transfer.link] += transfer.seconds
         span.network_s += sum(links)
         span.host_s += host_s
-        if not self._pricer.backend.overlaps:
+        if not self._cost_model.backend.overlaps:
             span.host_wait_s += host_s
             span.time_s += serial + _seconds(beside) + host_s
             return

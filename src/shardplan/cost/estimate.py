@@ -9,11 +9,11 @@ from typing import Any, get_args
 from shardplan.cost.buckets import bucket_costs
 from shardplan.cost.communicators import communicator_bytes
 from shardplan.cost.device import Turn
-from shardplan.cost.pricer import Cost, Pricer, Transfer
+from shardplan.cost.model import Cost, CostModel, Transfer
 from shardplan.cost.simulator import Simulation
 from shardplan.cost.stage import stage_cost
 from shardplan.cost.weights import WeightCost
-from shardplan.graph.segments import segment_name
+from shardplan.ir.segments import segment_name
 from shardplan.plan.model import (
     Collective,
     Estimate,
@@ -31,7 +31,7 @@ from shardplan.program.decisions import Decisions
 from shardplan.program.groups import groups_used
 
 
-def estimate(simulation: Simulation, pricer: Pricer) -> Estimate:
+def estimate(simulation: Simulation, cost_model: CostModel) -> Estimate:
     decisions = simulation.program.decisions
     factored, count = decisions.factored, decisions.micro_batches
 
@@ -43,10 +43,10 @@ def estimate(simulation: Simulation, pricer: Pricer) -> Estimate:
     compute, recompute, waiting = (
         total(n, *passes) for n in ("compute_s", "recompute_s", "host_wait_s")
     )
-    whole = [pricer.op(factored.signatures[i].strategy({})) for i in factored.training_nodes]
+    whole = [cost_model.op(factored.signatures[i].strategy({})) for i in factored.training_nodes]
     # A chunked head makes its logits again inside its backward.
     heads = [s for s in factored.signatures if s.op.name == HEAD_TERMS]
-    again = count * sum(int(pricer.op(head.strategy({})).forward.flops) for head in heads)
+    again = count * sum(int(cost_model.op(head.strategy({})).forward.flops) for head in heads)
     replays, busiest = simulation.replays, simulation.busiest
     recomputed = math.prod(decisions.mesh) * sum(each.recomputed_flops for each in replays)
     collectives = _collectives(max(replays, key=lambda each: each.peak.peak).transfers)
@@ -69,20 +69,24 @@ def estimate(simulation: Simulation, pricer: Pricer) -> Estimate:
         ),
         memory=Memory(**simulation.peak.memory),
         collectives=collectives,
-        modules=_modules(simulation, pricer),
+        modules=_modules(simulation, cost_model),
         timeline=_timeline(simulation),
         stages=_stages(simulation) if len(replays) > 1 else [],
         communicator_bytes=communicator_bytes(
-            pricer.config.cluster, decisions.mesh, groups_used(simulation.program)
+            cost_model.config.cluster, decisions.mesh, groups_used(simulation.program)
         ),
-        unpriced_ops=_ops_that(lambda cost: not cost.is_priced, decisions, pricer),
-        quadratic_attention=_ops_that(lambda cost: cost.is_quadratic, decisions, pricer),
+        unpriced_ops=_ops_that(lambda cost: not cost.is_priced, decisions, cost_model),
+        quadratic_attention=_ops_that(lambda cost: cost.is_quadratic, decisions, cost_model),
     )
 
 
-def _ops_that(test: Callable[[Cost], bool], decisions: Decisions, pricer: Pricer) -> list[str]:
+def _ops_that(
+    test: Callable[[Cost], bool], decisions: Decisions, cost_model: CostModel
+) -> list[str]:
     factored = decisions.factored
-    found = (i for i in sorted(factored.training_nodes) if test(pricer.op(decisions.strategies[i])))
+    found = (
+        i for i in sorted(factored.training_nodes) if test(cost_model.op(decisions.strategies[i]))
+    )
     return compress_ranges(factored.graph.names[index] for index in found)
 
 
@@ -133,7 +137,7 @@ class _Tally:
         self.collectives[f"{transfer.kind}{list(transfer.axes)}"] += times
 
 
-def _modules(simulation: Simulation, pricer: Pricer) -> dict[str, ModuleCost]:
+def _modules(simulation: Simulation, cost_model: CostModel) -> dict[str, ModuleCost]:
     program = simulation.program
     graph, count = program.decisions.factored.graph, program.decisions.micro_batches
     tallies: dict[str, _Tally] = defaultdict(_Tally)
@@ -149,7 +153,7 @@ def _modules(simulation: Simulation, pricer: Pricer) -> dict[str, ModuleCost]:
     runs = Counter(action.stage for action in actions if action.kind != "backward")
     regathers = {a.stage for a in actions if a.kind == "backward" and not a.back_to_back}
     for k, stage in enumerate(program.stages):
-        summary = stage_cost(stage.body, pricer)
+        summary = stage_cost(stage.body, cost_model)
         for each, cost in summary.costs.items():
             own = tally(graph.nodes[stage.segment.nodes.start + each.place[0]].module)
             again = runs[k] - 1 + (each.fate == "recompute")
@@ -161,7 +165,7 @@ def _modules(simulation: Simulation, pricer: Pricer) -> dict[str, ModuleCost]:
             own.sums["activation_bytes"] += saved * (each.fate == "keep")
             own.sums["offloaded_bytes"] += count * saved * (each.fate == "offload")
         names = program.decisions.factored.parameter_names
-        for bucket in bucket_costs(program, stage, pricer):
+        for bucket in bucket_costs(program, stage, cost_model):
             gathers, reductions = _times(bucket.bucket, count, runs[k], k in regathers)
             for member, weight in zip(bucket.bucket.members, bucket.members, strict=True):
                 own = tally(names[stage.inputs[member.slot]].rpartition(".")[0])

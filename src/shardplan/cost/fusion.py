@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from shardplan.cost.pricer import Cost, Pricer, Work
-from shardplan.graph.ir import Op
+from shardplan.cost.model import Cost, CostModel, Work
+from shardplan.ir.graph import Op
 from shardplan.program.decisions import THE_OP
 from shardplan.program.fusion import REDUCTIONS, Fused, op_of, runs_in
 from shardplan.program.lower import Body, Compute, Instruction
-from shardplan.spmd.factored import Factored
-from shardplan.spmd.signature import Strategy
+from shardplan.sharding.factored import Factored
+from shardplan.sharding.signature import Strategy
 
 
 @dataclass
@@ -30,7 +30,7 @@ class _Role:
         return replace(work, compute_s=work.compute_s * share)
 
 
-class FusingPricer(Pricer):
+class FusingCostModel(CostModel):
     """The simulator asks for whole runs. The solver cannot know them before it has chosen the
     layouts, so it is given each op's share of the runs that the unsharded graph has."""
 

@@ -19,18 +19,18 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from shardplan.backend import Backend, GroupedMatmul
+from shardplan.compat.torch_private import FakeTensorMode, TorchDispatchMode, storage_id
 from shardplan.cost.chunks import in_chunks
 from shardplan.cost.profile import Amount, Exchange, Group, Kernel, Pass, Profile, Storage
-from shardplan.graph.ir import Op, TensorType, leaves
-from shardplan.graph.sizes import Sizes, evaluate
-from shardplan.kernels.as_declared import DeclaredKernels
-from shardplan.kernels.attention import is_band
-from shardplan.kernels.calls import Objects, call, tensors_in
-from shardplan.kernels.exchange import Counts, Peers
-from shardplan.spmd.layout import Axes, part
-from shardplan.spmd.position import Position
-from shardplan.spmd.signature import Strategy
-from shardplan.torch_private import FakeTensorMode, TorchDispatchMode, storage_id
+from shardplan.ir.graph import Op, TensorType, leaves
+from shardplan.ir.sizes import Sizes, evaluate
+from shardplan.sharding.kernels.as_declared import DeclaredKernels
+from shardplan.sharding.kernels.attention import is_band
+from shardplan.sharding.kernels.calls import Objects, call, tensors_in
+from shardplan.sharding.kernels.exchange import Counts, Peers
+from shardplan.sharding.layout import Axes, part
+from shardplan.sharding.position import Position
+from shardplan.sharding.signature import Strategy
 from shardplan.trace.inputs import dtype_name
 
 _PRIMES = [n for n in range(37, 400) if all(n % d for d in range(2, 20))]

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from shardplan.backend import Backend
 from shardplan.cost.profile import Group, Profile
-from shardplan.graph.sizes import Sizes, Symbolic, symbols_in
-from shardplan.spmd.signature import Signature, Strategy
+from shardplan.ir.sizes import Sizes, Symbolic, symbols_in
+from shardplan.sharding.signature import Signature, Strategy
 
 if TYPE_CHECKING:
     from shardplan.cost.probe import Probe

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from shardplan.cost.bubbles import LegTimes, finishing_times, send_transfer
 from shardplan.cost.device import Device, Flight, Span, Turn
-from shardplan.cost.pricer import Pricer, Transfer
+from shardplan.cost.model import CostModel, Transfer
 from shardplan.cost.weights import WeightCost, optimizer_temporaries, weight_cost
 from shardplan.program.decisions import source_layouts
 from shardplan.program.lower import Program
@@ -62,9 +62,9 @@ class Simulation:
         return max(replay.host_bytes for replay in self.replays)
 
 
-def simulate(program: Program, pricer: Pricer) -> Simulation:
+def simulate(program: Program, cost_model: CostModel) -> Simulation:
     ranks, times = program.decisions.pipeline_stages, dict[int, LegTimes]()
-    replays = [_Replayer(program, pricer, rank, times).run() for rank in range(ranks)]
+    replays = [_Replayer(program, cost_model, rank, times).run() for rank in range(ranks)]
     if ranks == 1:
         return Simulation(program, replays, replays[0].busy_s)
     legs = [times[number] for number in range(len(program.legs))]
@@ -75,15 +75,17 @@ def simulate(program: Program, pricer: Pricer) -> Simulation:
 
 class _Replayer:
     def __init__(
-        self, program: Program, pricer: Pricer, rank: int, times: dict[int, LegTimes]
+        self, program: Program, cost_model: CostModel, rank: int, times: dict[int, LegTimes]
     ) -> None:
-        self._program, self._pricer, self._rank, self._times = program, pricer, rank, times
+        self._program, self._cost_model, self._rank, self._times = program, cost_model, rank, times
         self._decisions = decisions = program.decisions
-        self._device = Device(program, pricer, program.legs_on(rank))
+        self._device = Device(program, cost_model, program.legs_on(rank))
         graph, atoms = decisions.factored.graph, decisions.factored.atoms
         values = {name: graph.parameters[name] for name in program.parameters_on(rank)}
         self._weights = {
-            name: weight_cost(pricer, graph.types[value], atoms[value], decisions.parameters[name])
+            name: weight_cost(
+                cost_model, graph.types[value], atoms[value], decisions.parameters[name]
+            )
             for name, value in values.items()
         }
         self._parked = [w for name, w in self._weights.items() if name in decisions.offloaded_state]
@@ -113,7 +115,7 @@ class _Replayer:
         graph, atoms = decisions.factored.graph, decisions.factored.atoms
         layouts = source_layouts(decisions.factored, decisions.data_axes, {})
         fixed, inputs = (
-            sum(self._pricer.local_bytes(graph.types[v], atoms[v], layouts[v]) for v in values)
+            sum(self._cost_model.local_bytes(graph.types[v], atoms[v], layouts[v]) for v in values)
             for values in (
                 [*graph.buffers.values(), *graph.constants.values()],
                 graph.inputs.values(),
@@ -158,7 +160,7 @@ class _Replayer:
             return
         values = leg.sent if is_forward else leg.received
         sent = (v for v in values if is_forward or v in self._program.reaches_gradient)
-        transfers = device.count(send_transfer(self._pricer, device.bytes_of(v)) for v in sent)
+        transfers = device.count(send_transfer(self._cost_model, device.bytes_of(v)) for v in sent)
         times.sends[is_forward] = sum(transfer.seconds for transfer in transfers)
         self._sends[number, is_forward] = sum(transfer.nbytes for transfer in transfers)
         if turn == "middle":
@@ -189,7 +191,7 @@ class _Replayer:
         seconds, device = 0.0, self._device
         for name, weight in self._weights.items():
             if (others := len(self._program.homes[name]) - 1) and weight.gradient:
-                transfer = send_transfer(self._pricer, weight.gradient)
+                transfer = send_transfer(self._cost_model, weight.gradient)
                 device.transfers[transfer] += others
                 device.reach(temporary=others * weight.gradient)
                 seconds += others * transfer.seconds
@@ -197,18 +199,20 @@ class _Replayer:
 
     def _run_optimizer(self, parked: int) -> float:
         """Parameters whose state is on the host are updated first, one at a time."""
-        device, pricer = self._device, self._pricer
+        device, cost_model = self._device, self._cost_model
         span = device.open(self._program.legs_on(self._rank)[-1].stages[-1], "optimizer", "last", 1)
         span.compute_s = sum(weight.optimizer_s for weight in self._weights.values())
-        span.host_s = span.host_wait_s = 2 * parked / pricer.config.cluster.host_bandwidth
+        span.host_s = span.host_wait_s = 2 * parked / cost_model.config.cluster.host_bandwidth
         span.time_s = span.compute_s + span.host_s
         for weight in set(self._parked):
-            device.reach(temporary=weight.optimizer_state + _temporaries(pricer, [weight]))
+            device.reach(temporary=weight.optimizer_state + _temporaries(cost_model, [weight]))
         offloaded = self._decisions.offloaded_state
         resident = [weight for name, weight in self._weights.items() if name not in offloaded]
-        device.reach(temporary=_temporaries(pricer, resident))
+        device.reach(temporary=_temporaries(cost_model, resident))
         return span.time_s
 
 
-def _temporaries(pricer: Pricer, weights: list[WeightCost]) -> int:
-    return optimizer_temporaries(pricer, [weight.gradient for weight in weights if weight.gradient])
+def _temporaries(cost_model: CostModel, weights: list[WeightCost]) -> int:
+    return optimizer_temporaries(
+        cost_model, [weight.gradient for weight in weights if weight.gradient]
+    )

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from shardplan.cost.fusion import FusingPricer
-from shardplan.cost.pricer import Cost, Pricer, Shared, Transfer, Work
-from shardplan.program.decisions import Fate
+from shardplan.cost.fusion import FusingCostModel
+from shardplan.cost.model import Cost, CostModel, Shared, Transfer, Work
+from shardplan.program.decisions import ActivationPolicy
 from shardplan.program.fusion import as_planned, fused
 from shardplan.program.lower import Body, Instruction
 
@@ -17,7 +17,7 @@ class Block:
     """A storage. One that enters the segment has the input's `slot`, and is counted outside."""
 
     size: int
-    fate: Fate = "keep"
+    fate: ActivationPolicy = "keep"
     slot: int | None = None
     users: int = 0
 
@@ -62,9 +62,9 @@ class _Ledger:
 class StageCost:
     """Memory figures leave out the segment's inputs and, in backward, its saved outputs."""
 
-    def __init__(self, body: Body, pricer: Pricer) -> None:
-        self._body = body = fused(body) if isinstance(pricer, FusingPricer) else body
-        self.costs = {each: pricer.instruction(each) for each in body.instructions}
+    def __init__(self, body: Body, cost_model: CostModel) -> None:
+        self._body = body = fused(body) if isinstance(cost_model, FusingCostModel) else body
+        self.costs = {each: cost_model.instruction(each) for each in body.instructions}
         self.forward, self.recompute, self.backward = Effort(), Effort(), Effort()
         self._blocks = {slot: Block(0, slot=slot) for slot in body.inputs}
         self.saved: dict[Instruction, list[Block]] = {}
@@ -212,7 +212,7 @@ def _uses(instructions: Sequence[Instruction], kept: Iterable[int]) -> Counter[i
     return Counter([*(tensor for each in instructions for tensor in each.inputs), *kept])
 
 
-def stage_cost(body: Body, pricer: Pricer) -> StageCost:
-    if body not in pricer.memo:
-        pricer.memo[body] = StageCost(body, pricer)
-    return pricer.memo[body]  # type: ignore[return-value]
+def stage_cost(body: Body, cost_model: CostModel) -> StageCost:
+    if body not in cost_model.memo:
+        cost_model.memo[body] = StageCost(body, cost_model)
+    return cost_model.memo[body]  # type: ignore[return-value]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardplan.cost.pricer import Pricer, Transfer
-from shardplan.graph.ir import TensorType
+from shardplan.cost.model import CostModel, Transfer
+from shardplan.ir.graph import TensorType
 from shardplan.program.decisions import Storage, route
-from shardplan.spmd.layout import Atoms, group_size
+from shardplan.sharding.layout import Atoms, group_size
 
 
 class Optimizer(NamedTuple):
@@ -62,38 +62,42 @@ class WeightCost:
         return self.shard + self.gradient + self.optimizer_state
 
 
-def weight_cost(pricer: Pricer, kind: TensorType, atoms: Atoms, storage: Storage) -> WeightCost:
+def weight_cost(
+    cost_model: CostModel, kind: TensorType, atoms: Atoms, storage: Storage
+) -> WeightCost:
     key = "weight", kind, id(atoms), storage.layout, storage.stored
-    if key not in pricer.memo:
-        pricer.memo[key] = _weight_cost(pricer, kind, atoms, storage)
-    return pricer.memo[key]  # type: ignore[return-value]
+    if key not in cost_model.memo:
+        cost_model.memo[key] = _weight_cost(cost_model, kind, atoms, storage)
+    return cost_model.memo[key]  # type: ignore[return-value]
 
 
-def _weight_cost(pricer: Pricer, kind: TensorType, atoms: Atoms, storage: Storage) -> WeightCost:
-    train, mesh, trained = pricer.config.train, pricer.mesh, kind.differentiable
+def _weight_cost(
+    cost_model: CostModel, kind: TensorType, atoms: Atoms, storage: Storage
+) -> WeightCost:
+    train, mesh, trained = cost_model.config.train, cost_model.mesh, kind.differentiable
     item = kind.item_size
     stored_item = 4 if train.precision == "bf16-mixed" and kind.dtype == "bfloat16" else item
     way = route(atoms, storage.layout, storage.stored, mesh)
-    elements = math.prod(pricer.local_sizes(kind.shape, storage.stored))
+    elements = math.prod(cost_model.local_sizes(kind.shape, storage.stored))
     widened = base = elements * group_size(mesh, way.axes)
     fetches, collects = [], []
     for dim in way.recut:
         if axes := tuple(axis for axis in storage.stored[dim] if axis not in way.axes):
             widened *= group_size(mesh, axes)
-            fetches.append(pricer.transfer("all_gather", axes, widened * item))
-            collects += [pricer.transfer("reduce_scatter", axes, widened * item)] * trained
-    used = pricer.local_bytes(kind, atoms, storage.layout)
+            fetches.append(cost_model.transfer("all_gather", axes, widened * item))
+            collects += [cost_model.transfer("reduce_scatter", axes, widened * item)] * trained
+    used = cost_model.local_bytes(kind, atoms, storage.layout)
     copy = used if way.axes or way.recut or stored_item != item else 0
     optimizer, shard = OPTIMIZERS[train.optimizer], elements * stored_item
-    recutting = pricer.copy_s(2 * widened * item * bool(way.recut))
-    packing = pricer.copy_s(elements * (stored_item + item) * bool(way.axes))
-    unpacking = pricer.copy_s(copy + (copy if way.axes else shard) * bool(copy))
-    collecting = (recutting + pricer.copy_s(base * (item + stored_item))) * trained
+    recutting = cost_model.copy_s(2 * widened * item * bool(way.recut))
+    packing = cost_model.copy_s(elements * (stored_item + item) * bool(way.axes))
+    unpacking = cost_model.copy_s(copy + (copy if way.axes else shard) * bool(copy))
+    collecting = (recutting + cost_model.copy_s(base * (item + stored_item))) * trained
     return WeightCost(
         shard=shard,
         gradient=shard * trained,
         optimizer_state=shard * optimizer.states * trained,
-        optimizer_s=pricer.copy_s(shard * optimizer.passes * trained),
+        optimizer_s=cost_model.copy_s(shard * optimizer.passes * trained),
         gathered=base * item * bool(way.axes),
         copy=copy,
         raw_gradient=used * trained,
@@ -105,10 +109,10 @@ def _weight_cost(pricer: Pricer, kind: TensorType, atoms: Atoms, storage: Storag
     )
 
 
-def optimizer_temporaries(pricer: Pricer, gradients: Sequence[int]) -> int:
+def optimizer_temporaries(cost_model: CostModel, gradients: Sequence[int]) -> int:
     """Given each trained parameter's bytes, in the optimizer's order."""
-    optimizer = OPTIMIZERS[pricer.config.train.optimizer]
-    if pricer.backend.foreach_optimizer:
+    optimizer = OPTIMIZERS[cost_model.config.train.optimizer]
+    if cost_model.backend.foreach_optimizer:
         return optimizer.foreach_temporaries * sum(gradients)
     each = optimizer.loop_temporaries
     pairs = zip([0, *gradients], gradients, strict=False)

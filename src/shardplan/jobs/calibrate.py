@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from shardplan.runtime.calibrate import calibrate
-from shardplan.runtime.ranks import own_gpu, start_process_group
+from shardplan.jobs.calibration.measure import calibrate
+from shardplan.runtime.distributed.ranks import own_gpu, start_process_group
 
 
 def run(on_cpu: bool) -> str | None:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from shardplan.errors import InputError
 from shardplan.files import read_prose
+from shardplan.hf.config import silenced
 from shardplan.models import ModelSource
-from shardplan.models.hf_config import silenced
 
 Batches = Callable[[int], dict[str, Any]]
 """From a step's number to its whole batch."""

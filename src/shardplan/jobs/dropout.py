@@ -7,7 +7,7 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from shardplan.errors import InputError
-from shardplan.graph.ir import Op
+from shardplan.ir.graph import Op
 from shardplan.trace.tracer import Trace
 
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout native_dropout"

@@ -8,30 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.errors import InputError
-from shardplan.graph.sizes import BATCH
-from shardplan.jobs.lone_rank import LoneRank, fullest_rank, give_shards
-from shardplan.jobs.meter import local, peak_bytes, training_state
-from shardplan.jobs.steps import planned_optimizer
-from shardplan.kernels.as_declared import DeclaredKernels
-from shardplan.models import ModelSource
-from shardplan.models.hf_config import silenced
-from shardplan.plan import Plan
-from shardplan.runtime.apply import config_directory, trace_as_planned
-from shardplan.runtime.batches import Batch
-from shardplan.runtime.engine import Engine
-from shardplan.runtime.host import HostMemory, Wait
-from shardplan.runtime.parking import offload_state_of
-from shardplan.runtime.variants import Variant
-from shardplan.solve.repricing import up_to_date
-from shardplan.spmd.layout import Axes
-from shardplan.torch_private import (
+from shardplan.compat.torch_private import (
     NEEDS_VALUES,
     FakeTensorMode,
     FreeingFakeMode,
     fake_process_group,
     without_dispatch_modes,
 )
+from shardplan.errors import InputError
+from shardplan.hf.config import silenced
+from shardplan.ir.sizes import BATCH
+from shardplan.jobs.lone_rank import LoneRank, fullest_rank, give_shards
+from shardplan.jobs.meter import local, peak_bytes, training_state
+from shardplan.jobs.steps import planned_optimizer
+from shardplan.models import ModelSource
+from shardplan.plan import Plan
+from shardplan.runtime.apply import config_directory, trace_as_planned
+from shardplan.runtime.batches import Batch
+from shardplan.runtime.engine import Engine
+from shardplan.runtime.execution.offload import HostMemory, Wait
+from shardplan.runtime.optim.state_offload import offload_state_of
+from shardplan.runtime.traces.variants import Variant
+from shardplan.search.repricing import up_to_date
+from shardplan.sharding.kernels.as_declared import DeclaredKernels
+from shardplan.sharding.layout import Axes
 
 Tally = Counter[tuple[str, Axes]]
 

@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.backend import backend_for
+from shardplan.checkpoint.materialize import owners, replace_parameter, shard_slices
 from shardplan.compat.pinned import precisions
-from shardplan.kernels.exchange import Counts
-from shardplan.kernels.local import has_data
 from shardplan.plan import Plan
+from shardplan.runtime.distributed.ranks import Pending, Ranks
 from shardplan.runtime.engine import Engine
-from shardplan.runtime.materialize import owners, replace_parameter, shard_slices
-from shardplan.runtime.ranks import Pending, Ranks
-from shardplan.spmd.layout import Axes
+from shardplan.sharding.kernels.exchange import Counts
+from shardplan.sharding.kernels.local import has_data
+from shardplan.sharding.layout import Axes
 from shardplan.trace.stand_ins import stored_dtype
 
 MakeTensor = Callable[[list[int], torch.dtype], Tensor]

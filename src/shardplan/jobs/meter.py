@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.distributed.tensor import DTensor
 
-from shardplan.runtime.parking import is_parked
-from shardplan.torch_private import TorchDispatchMode
+from shardplan.compat.torch_private import TorchDispatchMode
+from shardplan.runtime.optim.state_offload import is_offloaded
 
 
 def peak_bytes(step_function: Callable[[], object], resident_tensors: Iterable[Tensor]) -> int:
@@ -48,7 +48,7 @@ def training_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[T
     gradients = [parameter.grad for parameter in model.parameters()]
     states = [value for state in optimizer.state.values() for value in state.values()]
     tensors = _tensors([*model.parameters(), *model.buffers(), *gradients, *states])
-    return [tensor for tensor in tensors if not is_parked(tensor)]
+    return [tensor for tensor in tensors if not is_offloaded(tensor)]
 
 
 def local(tensor: Tensor) -> Tensor:

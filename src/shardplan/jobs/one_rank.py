@@ -12,26 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardplan.compat.torch_private import fake_process_group
 from shardplan.config.cluster import COLLECTIVES
 from shardplan.config.units import format_bytes
 from shardplan.cost.simulator import Simulation
-from shardplan.graph.sizes import BATCH
+from shardplan.hf.config import silenced
+from shardplan.ir.sizes import BATCH
 from shardplan.jobs.lone_rank import LoneRank, fill_with_noise, fullest_rank, give_shards
 from shardplan.jobs.machine import check_one_rank, this_machine
 from shardplan.jobs.meter import peak_bytes, training_state
 from shardplan.jobs.outcome import JobFailedError
 from shardplan.jobs.steps import planned_optimizer
 from shardplan.models import ModelSource
-from shardplan.models.hf_config import silenced
 from shardplan.plan import Plan
 from shardplan.runtime.apply import config_directory, trace_as_planned
 from shardplan.runtime.batches import Batch
 from shardplan.runtime.engine import Engine
-from shardplan.runtime.host import HostMemory
-from shardplan.runtime.parking import offload_state_of
-from shardplan.solve.repricing import up_to_date
-from shardplan.solve.setting import Setting
-from shardplan.torch_private import fake_process_group
+from shardplan.runtime.execution.offload import HostMemory
+from shardplan.runtime.optim.state_offload import offload_state_of
+from shardplan.search.problem import Problem
+from shardplan.search.repricing import up_to_date
 from shardplan.trace.result import Trace
 from shardplan.trace.trees import tree_leaves
 
@@ -161,4 +161,4 @@ def _simulated_without_network(plan: Plan, traced: Trace) -> Simulation:
         "inter_node_latency": cluster.inter_node_latency.model_copy(update=no_latency),
     }
     config = plan.config.model_copy(update={"cluster": cluster.model_copy(update=free)})
-    return Setting(config, traced).repriced(plan).simulation
+    return Problem(config, traced).repriced(plan).simulation

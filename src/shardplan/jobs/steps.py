@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardplan.jobs.compare import rows_of
 from shardplan.jobs.meter import peak_bytes, training_state
 from shardplan.plan import Plan
-from shardplan.runtime.compare import rows_of
+from shardplan.runtime.distributed.ranks import Ranks
 from shardplan.runtime.model import ShardedModel
-from shardplan.runtime.ranks import Ranks
 from shardplan.trace.trees import tree_leaves
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {

@@ -11,17 +11,17 @@ from typing import Any, TextIO
 import torch
 import torch.distributed as dist
 
-from shardplan.checkpoint.quantization_config import unreadable
 from shardplan.errors import InputError
+from shardplan.hf.config import silenced
+from shardplan.hf.quantization_config import unreadable
 from shardplan.jobs.data import synthetic_batches, text_batches
 from shardplan.jobs.machine import LARGEST_WHOLE_MODEL, weight_bytes
 from shardplan.jobs.steps import Trainer, measured_costs
 from shardplan.models import ModelSource
-from shardplan.models.hf_config import silenced
 from shardplan.plan import read_plan
 from shardplan.runtime.apply import config_directory, ranks_for, shard, trace_as_planned
-from shardplan.runtime.ranks import Ranks
-from shardplan.solve.repricing import up_to_date
+from shardplan.runtime.distributed.ranks import Ranks
+from shardplan.search.repricing import up_to_date
 
 
 def run(

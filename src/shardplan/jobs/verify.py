@@ -9,14 +9,9 @@ from torch import Tensor, nn
 
 from shardplan.compat.pinned import precisions
 from shardplan.errors import InputError
-from shardplan.graph.ir import Graph
-from shardplan.jobs.dropout import NoDropout, is_users, without_dropout
-from shardplan.jobs.steps import Trainer, measured_costs
-from shardplan.models import ModelSource
-from shardplan.models.hf_config import silenced
-from shardplan.plan import Plan, read_plan
-from shardplan.runtime.apply import config_directory, ranks_for, shard, trace_as_planned
-from shardplan.runtime.compare import (
+from shardplan.hf.config import silenced
+from shardplan.ir.graph import Graph
+from shardplan.jobs.compare import (
     TOLERANCE,
     Difference,
     Results,
@@ -27,8 +22,13 @@ from shardplan.runtime.compare import (
     unsharded_step,
     with_equal_counts,
 )
-from shardplan.runtime.ranks import Ranks
-from shardplan.solve.repricing import up_to_date
+from shardplan.jobs.dropout import NoDropout, is_users, without_dropout
+from shardplan.jobs.steps import Trainer, measured_costs
+from shardplan.models import ModelSource
+from shardplan.plan import Plan, read_plan
+from shardplan.runtime.apply import config_directory, ranks_for, shard, trace_as_planned
+from shardplan.runtime.distributed.ranks import Ranks
+from shardplan.search.repricing import up_to_date
 from shardplan.trace.stand_ins import stored_dtype
 from shardplan.trace.trees import map_tree
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from shardplan.errors import InputError
 from shardplan.ops.compare import MESHES, Comparison
 from shardplan.ops.traced_call import TracedCall
-from shardplan.spmd.layout import Mesh
-from shardplan.spmd.registry import rule_for
+from shardplan.sharding.layout import Mesh
+from shardplan.sharding.registry import rule_for
 from shardplan.trace.trees import map_tree, tree_leaves
 
 

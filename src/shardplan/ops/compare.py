@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from shardplan.errors import InputError
-from shardplan.graph.ir import Op
-from shardplan.graph.sizes import Sizes, evaluate
-from shardplan.kernels.calls import Objects, call
+from shardplan.ir.graph import Op
+from shardplan.ir.sizes import Sizes, evaluate
 from shardplan.ops.ranks import FirstTakesAll, ShapeError, run_on_ranks, shard_of
-from shardplan.spmd.infer import lone_signature
-from shardplan.spmd.layout import Mesh
-from shardplan.spmd.position import Position
-from shardplan.spmd.registry import rule_for
-from shardplan.spmd.signature import Strategy
+from shardplan.sharding.infer import lone_signature
+from shardplan.sharding.kernels.calls import Objects, call
+from shardplan.sharding.layout import Mesh
+from shardplan.sharding.position import Position
+from shardplan.sharding.registry import rule_for
+from shardplan.sharding.signature import Strategy
 
 MESHES: tuple[Mesh, ...] = ((2,), (3,), (2, 2))
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}

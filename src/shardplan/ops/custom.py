@@ -7,8 +7,8 @@ import torch
 
 from shardplan.errors import InputError
 from shardplan.ops.names import find_operator
-from shardplan.spmd.registry import FROM_USERS, RuleFunction
-from shardplan.spmd.rule import parse_spec, rule
+from shardplan.sharding.registry import FROM_USERS, RuleFunction
+from shardplan.sharding.rule import parse_spec, rule
 from shardplan.trace.decompositions import DECOMPOSITIONS
 
 
@@ -19,8 +19,9 @@ def register_rule(op: Any, spec: str | RuleFunction, **options: Any) -> None:
         op: a `torch.autograd.Function` subclass, a torch operator, or the name that a plan lists
             in `ops_without_rule`.
         spec: the op's factors, as in `"... k, n k -> ... n"`; or a function that takes the call,
-            an `Op`, and returns `shardplan.spmd.rule.rule(op, ...)`, or None to run it replicated.
-        options: the keyword arguments of `shardplan.spmd.rule.rule`, for a `spec` that is text.
+            an `Op`, and returns `rule(op, ...)` of `shardplan.sharding.rule`, or None to run it
+            replicated.
+        options: the keyword arguments of `rule`, for a `spec` that is text.
     """
     name = _name_in_graphs(op)
     if name in DECOMPOSITIONS or name.rpartition(".")[0] in DECOMPOSITIONS:

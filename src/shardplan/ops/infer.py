@@ -7,16 +7,16 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from shardplan import torch_private
+from shardplan.compat import torch_private
 from shardplan.errors import InputError
-from shardplan.graph.ir import ITEM_SIZES, Op, Operand, TensorType, map_arguments
-from shardplan.graph.sizes import symbol
-from shardplan.kernels.calls import tensors_in
+from shardplan.ir.graph import ITEM_SIZES, Op, Operand, TensorType, map_arguments
+from shardplan.ir.sizes import symbol
 from shardplan.ops.names import find_operator
-from shardplan.spmd.infer import lone_signature, merge
-from shardplan.spmd.layout import Atoms, Layout, Mesh
-from shardplan.spmd.registry import rule_for
-from shardplan.spmd.rule import Reduction, replicated
+from shardplan.sharding.infer import lone_signature, merge
+from shardplan.sharding.kernels.calls import tensors_in
+from shardplan.sharding.layout import Atoms, Layout, Mesh
+from shardplan.sharding.registry import rule_for
+from shardplan.sharding.rule import Reduction, replicated
 from shardplan.trace.inputs import dtype_name
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shardplan import torch_private
+from shardplan.compat import torch_private
 from shardplan.errors import InputError
 
 

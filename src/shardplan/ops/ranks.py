@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardplan.graph.sizes import Sizes, evaluate
-from shardplan.kernels.calls import Objects, call
-from shardplan.kernels.exchange import Counts, Peers
-from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh
-from shardplan.spmd.position import Position
-from shardplan.spmd.rule import Reduction
-from shardplan.spmd.signature import Strategy
+from shardplan.ir.sizes import Sizes, evaluate
+from shardplan.sharding.kernels.calls import Objects, call
+from shardplan.sharding.kernels.exchange import Counts, Peers
+from shardplan.sharding.layout import Atoms, Axes, Layout, Mesh
+from shardplan.sharding.position import Position
+from shardplan.sharding.rule import Reduction
+from shardplan.sharding.signature import Strategy
 
 
 class ShapeError(Exception):

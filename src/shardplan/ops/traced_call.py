@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardplan.graph.ir import Graph, Op
-from shardplan.graph.sizes import BATCH, Symbolic
-from shardplan.kernels.calls import Objects, call
+from shardplan.ir.graph import Graph, Op
+from shardplan.ir.sizes import BATCH, Symbolic
+from shardplan.sharding.kernels.calls import Objects, call
 from shardplan.trace.inputs import Inputs
 from shardplan.trace.tracer import trace
 from shardplan.trace.trees import map_tree, tree_leaves

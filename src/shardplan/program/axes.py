@@ -3,7 +3,7 @@
 from collections import Counter
 
 from shardplan.program.decisions import Decisions
-from shardplan.spmd.signature import Strategy
+from shardplan.sharding.signature import Strategy
 
 
 def context_axes(decisions: Decisions) -> list[int]:

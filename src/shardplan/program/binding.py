@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from shardplan.errors import InputError, StalePlanError
-from shardplan.graph.fingerprint import graph_digest, module_digests
-from shardplan.graph.ir import Graph
+from shardplan.ir.fingerprint import graph_digest, module_digests
+from shardplan.ir.graph import Graph
 from shardplan.plan import Plan
 from shardplan.plan.model import Factor, Fingerprint, Parameter, Pipeline, Schedule
 from shardplan.plan.names import Lookup, compress, compress_ranges, expand_ranges
@@ -14,8 +14,8 @@ from shardplan.program.actions import Checkpoint, crossing_pair
 from shardplan.program.chunking import chunked
 from shardplan.program.decisions import (
     THE_OP,
+    ActivationPolicy,
     Decisions,
-    Fate,
     Place,
     Storage,
     followed,
@@ -23,9 +23,9 @@ from shardplan.program.decisions import (
 )
 from shardplan.program.derive import derived_strategy
 from shardplan.program.outline import outline, training_outline
-from shardplan.spmd.factored import Factored
-from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh
-from shardplan.spmd.signature import Signature, Strategy
+from shardplan.sharding.factored import Factored
+from shardplan.sharding.layout import Atoms, Axes, Layout, Mesh
+from shardplan.sharding.signature import Signature, Strategy
 from shardplan.trace.result import Trace
 
 
@@ -96,7 +96,7 @@ def _role(decisions: Decisions, value: int, layout: Layout) -> str:
 def describe_schedule(decisions: Decisions) -> Schedule:
     names = decisions.factored.graph.names
 
-    def listed(wanted: Fate) -> list[str]:
+    def listed(wanted: ActivationPolicy) -> list[str]:
         places = sorted(place for place, fate in decisions.fates.items() if fate == wanted)
         return compress_ranges(
             names[i] if slot == THE_OP else f"{names[i]}<{slot}" for i, slot in places
@@ -280,9 +280,12 @@ def _strategy(signature: Signature, split: Mapping[str, list[int]], mesh: Mesh) 
     return signature.strategy(splits) if signature.allows(splits, mesh) else None
 
 
-def _fates(schedule: Schedule, graph: Graph, strict: bool) -> dict[Place, Fate]:
+def _fates(schedule: Schedule, graph: Graph, strict: bool) -> dict[Place, ActivationPolicy]:
     indices = {name: index for index, name in enumerate(graph.names)}
-    lists: dict[Fate, list[str]] = {"recompute": schedule.recompute, "offload": schedule.offload}
+    lists: dict[ActivationPolicy, list[str]] = {
+        "recompute": schedule.recompute,
+        "offload": schedule.offload,
+    }
     fates = {}
     for fate, entries in lists.items():
         for entry in expand_ranges(entries):

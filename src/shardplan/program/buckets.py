@@ -8,7 +8,7 @@ from shardplan.backend import Backend
 from shardplan.plan.model import Residency
 from shardplan.program.decisions import Route, Storage, route
 from shardplan.program.lower import Program, Stage
-from shardplan.spmd.layout import Atoms, Axes
+from shardplan.sharding.layout import Atoms, Axes
 
 _WORTH_A_MESSAGE = 2**19
 """Elements."""

@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from shardplan.graph.edit import Editor, loss_only
-from shardplan.graph.ir import Graph, Named, Node, Operand
+from shardplan.ir.edit import Editor, loss_only
+from shardplan.ir.graph import Graph, Named, Node, Operand
 
 HEAD_TERMS = "shardplan.head_terms"
 _COPIES = {"clone", "contiguous", "restride"}

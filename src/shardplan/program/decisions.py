@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 from shardplan.plan.model import Residency
 from shardplan.program.actions import Checkpoint
-from shardplan.spmd.factored import Factored
-from shardplan.spmd.layout import Atoms, Axes, Layout, Mesh, largest_part, real_axes
-from shardplan.spmd.signature import Strategy
+from shardplan.sharding.factored import Factored
+from shardplan.sharding.layout import Atoms, Axes, Layout, Mesh, largest_part, real_axes
+from shardplan.sharding.signature import Strategy
 
-Fate = Literal["keep", "recompute", "offload"]
+ActivationPolicy = Literal["keep", "recompute", "offload"]
 THE_OP = -1
 Place = tuple[int, int]
 """A node, and either `THE_OP` for its results or the input whose change of layout is meant."""
@@ -33,7 +33,7 @@ class Decisions:
     micro_batches: int
     strategies: Sequence[Strategy]
     parameters: Mapping[str, Storage]
-    fates: Mapping[Place, Fate] = field(default_factory=dict)
+    fates: Mapping[Place, ActivationPolicy] = field(default_factory=dict)
     """Only those that are not kept."""
     checkpoints: tuple[Checkpoint, ...] = ()
     """Runs of segments that save nothing at first, and run again for their backward."""

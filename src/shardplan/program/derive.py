@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
-from shardplan.graph.ir import Node
-from shardplan.program.decisions import THE_OP, Decisions, Fate, Place, followed
-from shardplan.spmd.factored import Factored
-from shardplan.spmd.layout import Axes, Layout, Mesh
-from shardplan.spmd.signature import Strategy
+from shardplan.ir.graph import Node
+from shardplan.program.decisions import THE_OP, ActivationPolicy, Decisions, Place, followed
+from shardplan.sharding.factored import Factored
+from shardplan.sharding.layout import Axes, Layout, Mesh
+from shardplan.sharding.signature import Strategy
 
 
 def derived_strategy(
@@ -39,8 +39,11 @@ def derived_strategy(
 
 
 def derived_fates(
-    decisions: Decisions, modules: Collection[str], orphans: Mapping[str, Fate], is_tight: bool
-) -> dict[Place, Fate]:
+    decisions: Decisions,
+    modules: Collection[str],
+    orphans: Mapping[str, ActivationPolicy],
+    is_tight: bool,
+) -> dict[Place, ActivationPolicy]:
     """The fates, extended to the ops in `modules` that would undo what they save.
 
     `orphans` are the schedule's entries that name no op any more. The ops that took their place in
@@ -51,7 +54,7 @@ def derived_fates(
     graph, fates = decisions.factored.graph, dict(decisions.fates)
     of_results = {name.partition(":")[0]: f for name, f in orphans.items() if "<" not in name}
     of_inputs = {name.partition(":")[0]: f for name, f in orphans.items() if "<" in name}
-    by_value: dict[int, Fate] = {}
+    by_value: dict[int, ActivationPolicy] = {}
     for index, node in enumerate(graph.nodes):
         source = by_value.get(node.inputs[0], "keep") if node.inputs else "keep"
         fate = source if node.op.view else fates.get((index, THE_OP), "keep")

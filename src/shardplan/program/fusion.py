@@ -8,8 +8,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from shardplan.graph.ir import Op
-from shardplan.program.decisions import Fate, Place
+from shardplan.ir.graph import Op
+from shardplan.program.decisions import ActivationPolicy, Place
 from shardplan.program.lower import Body, Compute, Instruction
 
 # What Inductor writes its own loops for. Matmuls and attention stay library calls under it too.
@@ -50,7 +50,7 @@ class Fused:
         return self.members[-1].place
 
     @property
-    def fate(self) -> Fate:
+    def fate(self) -> ActivationPolicy:
         return self.members[-1].fate
 
 

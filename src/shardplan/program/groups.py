@@ -2,7 +2,7 @@
 
 from shardplan.program.decisions import route
 from shardplan.program.lower import Compute, Instruction, Program
-from shardplan.spmd.layout import Axes, Mesh, real_axes
+from shardplan.sharding.layout import Axes, Mesh, real_axes
 
 
 def groups_used(program: Program) -> list[Axes]:

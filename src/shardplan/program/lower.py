@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
-from shardplan.graph.ir import TensorType
-from shardplan.graph.segments import Segment
+from shardplan.ir.graph import TensorType
+from shardplan.ir.segments import Segment
 from shardplan.program.actions import Leg
-from shardplan.program.decisions import THE_OP, Decisions, Fate, Place, source_layouts
+from shardplan.program.decisions import THE_OP, ActivationPolicy, Decisions, Place, source_layouts
 from shardplan.program.outline import Outline, legs_of, outline
-from shardplan.spmd.factored import Factored
-from shardplan.spmd.layout import Atoms, Layout
-from shardplan.spmd.reshard import Step, reshard_steps
-from shardplan.spmd.signature import Strategy
+from shardplan.sharding.factored import Factored
+from shardplan.sharding.layout import Atoms, Layout
+from shardplan.sharding.reshard import Step, reshard_steps
+from shardplan.sharding.signature import Strategy
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -22,24 +22,24 @@ class Compute:
     """With the node counted from the start of its segment."""
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    fate: Fate
+    fate: ActivationPolicy
     strategy: Strategy
     scaled: bool
     """Whether the result is a sum to scale from this micro-batch's rows up to the step's."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Convert:
+class Reshard:
     place: Place
     inputs: tuple[int]
     outputs: tuple[int]
-    fate: Fate
+    fate: ActivationPolicy
     steps: tuple[Step, ...]
     atoms: Atoms
     type: TensorType
 
 
-Instruction = Compute | Convert
+Instruction = Compute | Reshard
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Body:
         """The tensors whose memory an output may share."""
         shown = set(self.outputs)
         for each in reversed(self.instructions):
-            op = None if isinstance(each, Convert) else each.strategy.signature.op
+            op = None if isinstance(each, Reshard) else each.strategy.signature.op
             if (op is None or op.view or op.is_function) and not shown.isdisjoint(each.outputs):
                 shown.update(each.inputs)
         return frozenset(shown)
@@ -140,7 +140,7 @@ def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
     results = [(value, factored.rows_layout(value, decisions.data_axes)) for value in wanted]
     results += [(value, factored.atoms[value].replicated) for value in graph.updates.values()]
     layouts = source_layouts(factored, decisions.data_axes, decisions.parameters)
-    fates: dict[int, list[tuple[int, Fate]]] = {}
+    fates: dict[int, list[tuple[int, ActivationPolicy]]] = {}
     for (index, slot), fate in decisions.fates.items():
         fates.setdefault(index, []).append((slot, fate))
     bodies, stages = _BODIES.setdefault(factored, {}), []
@@ -178,7 +178,7 @@ def _lower_body(
     start = each.segment.nodes.start
     home = {value: layouts[value] for value in each.inputs}
     tensors = {(value, home[value]): number for number, value in enumerate(each.inputs)}
-    fate_of: dict[int, Fate] = {}
+    fate_of: dict[int, ActivationPolicy] = {}
     instructions: list[Instruction] = []
 
     def tensor_in(value: int, layout: Layout, index: int, slot: int) -> int:
@@ -189,7 +189,7 @@ def _lower_body(
             steps = reshard_steps(home[value], layout)
             atoms, kind = factored.atoms[value], graph.types[value]
             place = index - start, slot
-            instructions.append(Convert(place, (source,), (result,), fate, steps, atoms, kind))
+            instructions.append(Reshard(place, (source,), (result,), fate, steps, atoms, kind))
         return tensors[value, layout]
 
     for index in each.nodes:

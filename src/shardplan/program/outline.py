@@ -7,9 +7,9 @@ from functools import lru_cache
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
-from shardplan.graph.segments import Segment
+from shardplan.ir.segments import Segment
 from shardplan.program.actions import Checkpoint, Leg, leg_of
-from shardplan.spmd.factored import Factored
+from shardplan.sharding.factored import Factored
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from shardplan.graph.fingerprint import graph_digest, module_digests
-from shardplan.graph.ir import Graph
+from shardplan.ir.fingerprint import graph_digest, module_digests
+from shardplan.ir.graph import Graph
 from shardplan.plan import Plan
 from shardplan.plan.model import Parameter
 from shardplan.plan.names import Lookup, family

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardplan.graph.fingerprint import graph_digest
+from shardplan.ir.fingerprint import graph_digest
 from shardplan.plan import Plan
 from shardplan.plan.names import Lookup, expand_ranges, family
 from shardplan.plan.versions import TRACE_VERSION
@@ -16,10 +16,10 @@ from shardplan.program.binding import (
     training_graph,
 )
 from shardplan.program.chunking import chunks_of
-from shardplan.program.decisions import Decisions, Fate
+from shardplan.program.decisions import ActivationPolicy, Decisions
 from shardplan.program.derive import derived_fates
 from shardplan.program.staleness import changed_modules
-from shardplan.spmd.factored import factorings
+from shardplan.sharding.factored import factorings
 from shardplan.trace.result import Trace
 
 _MOST_NAMED = 3
@@ -103,10 +103,10 @@ def unmatched_entries(plan: Plan, decisions: Decisions) -> list[str]:
     return list(map(family, entries))
 
 
-def _orphans(plan: Plan, decisions: Decisions) -> dict[str, Fate]:
+def _orphans(plan: Plan, decisions: Decisions) -> dict[str, ActivationPolicy]:
     """The ops that the schedule names and the graph lacks."""
     names = set(decisions.factored.graph.names)
-    lists: dict[Fate, list[str]] = {
+    lists: dict[ActivationPolicy, list[str]] = {
         "offload": plan.schedule.offload,
         "recompute": plan.schedule.recompute,
     }

@@ -13,20 +13,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardplan.checkpoint.materialize import materialize
 from shardplan.errors import InputError, StalePlanError, TraceError
 from shardplan.models import load_loss
 from shardplan.plan import Plan, read_plan
 from shardplan.plan.names import Lookup
 from shardplan.program.staleness import changed_modules, first_difference, parameter_difference
 from shardplan.program.upgrade import upgrade_note
-from shardplan.runtime.agreement import first_disagreement, together
+from shardplan.runtime.distributed.agreement import first_disagreement, together
+from shardplan.runtime.distributed.ranks import Ranks, cpu_notice, join
+from shardplan.runtime.distributed.readback import checksums
 from shardplan.runtime.engine import Engine
-from shardplan.runtime.host import HostMemory
-from shardplan.runtime.materialize import materialize
+from shardplan.runtime.execution.offload import HostMemory
 from shardplan.runtime.model import ShardedModel, sharded_class
-from shardplan.runtime.parking import offload_state_of
-from shardplan.runtime.ranks import Ranks, cpu_notice, join
-from shardplan.runtime.readback import checksums
+from shardplan.runtime.optim.state_offload import offload_state_of
 from shardplan.trace.inputs import Inputs
 from shardplan.trace.reads import Reads
 from shardplan.trace.tracer import LossFunction, Trace, trace

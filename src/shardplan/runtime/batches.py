@@ -16,12 +16,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardplan.errors import InputError
-from shardplan.graph.sizes import BATCH
+from shardplan.ir.sizes import BATCH
 from shardplan.plan import Plan
-from shardplan.runtime.agreement import HEADER_LENGTH, gathered, summarize
-from shardplan.runtime.ranks import Ranks
-from shardplan.runtime.readback import read_together, sample_of
-from shardplan.spmd.layout import Axes, group_size
+from shardplan.runtime.distributed.agreement import HEADER_LENGTH, gathered, summarize
+from shardplan.runtime.distributed.ranks import Ranks
+from shardplan.runtime.distributed.readback import read_together, sample_of
+from shardplan.sharding.layout import Axes, group_size
 from shardplan.trace.inputs import Inputs, Placeholder
 from shardplan.trace.packing import describe_leak
 from shardplan.trace.result import Trace

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardplan.checkpoint.materialize import Absent
 from shardplan.errors import InputError
-from shardplan.graph.ir import Operand
-from shardplan.graph.sizes import BATCH, STEP_BATCH, Sizes
-from shardplan.kernels.calls import interpret
+from shardplan.ir.graph import Operand
+from shardplan.ir.sizes import BATCH, STEP_BATCH, Sizes
 from shardplan.plan import Plan
 from shardplan.program.binding import bind, training_graph
 from shardplan.program.chunking import chunks_of
@@ -20,22 +20,22 @@ from shardplan.program.lower import lower
 from shardplan.program.upgrade import unmatched_note, upgraded
 from shardplan.runtime import misuse
 from shardplan.runtime.batches import Batch, BatchRules, Usable
-from shardplan.runtime.constants import DeviceCopies
-from shardplan.runtime.evaluation import JoinedOutput, for_micro_batches
-from shardplan.runtime.executor import Executable, Run, Step
-from shardplan.runtime.host import HostMemory, Link, link_to_host
-from shardplan.runtime.input_gradients import InputGradients
-from shardplan.runtime.materialize import Absent
+from shardplan.runtime.distributed.ranks import Ranks
+from shardplan.runtime.execution.constants import DeviceCopies
+from shardplan.runtime.execution.evaluation import JoinedOutput, for_micro_batches
+from shardplan.runtime.execution.executor import Executable, Run, Step
+from shardplan.runtime.execution.input_gradients import InputGradients
+from shardplan.runtime.execution.offload import HostMemory, Link, link_to_host
+from shardplan.runtime.execution.pipeline import MicroBatchInputs, Pipeline, evaluate_in_turn
+from shardplan.runtime.execution.script_backward import Pending, attached
 from shardplan.runtime.memory_warnings import MemoryWarnings
-from shardplan.runtime.pipeline import MicroBatchInputs, Pipeline, evaluate_in_turn
-from shardplan.runtime.ranks import Ranks
-from shardplan.runtime.rebinding import rebind
-from shardplan.runtime.retracing import Retracer, warn
-from shardplan.runtime.script_backward import Pending, attached
-from shardplan.runtime.variants import Form, Variant, Variants
-from shardplan.spmd.factored import factorings
-from shardplan.spmd.layout import group_size
-from shardplan.spmd.position import Rows
+from shardplan.runtime.traces.rebinding import rebind
+from shardplan.runtime.traces.retracing import Retracer, warn
+from shardplan.runtime.traces.variants import Form, Variant, Variants
+from shardplan.sharding.factored import factorings
+from shardplan.sharding.kernels.calls import interpret
+from shardplan.sharding.layout import group_size
+from shardplan.sharding.position import Rows
 from shardplan.trace.inputs import Inputs
 from shardplan.trace.tracer import LossFunction, Trace, trace
 from shardplan.trace.trees import map_tree

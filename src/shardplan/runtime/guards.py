@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from shardplan.compat.torch_private import DDP_FIRST_LOOKUP
 from shardplan.errors import InputError
-from shardplan.torch_private import DDP_FIRST_LOOKUP
 
 _EXPORT = "call shardplan.save on every rank, then shardplan.export"
 _BEFORE = "Do that before shardplan.apply, and in the config's model.transform."

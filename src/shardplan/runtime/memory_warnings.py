@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardplan.compat.torch_private import shard_of
 from shardplan.config.units import format_bytes
-from shardplan.graph.ir import Graph
-from shardplan.graph.sizes import Sizes, evaluate
+from shardplan.ir.graph import Graph
+from shardplan.ir.sizes import Sizes, evaluate
 from shardplan.plan import Plan
-from shardplan.runtime.executor import Executable
-from shardplan.runtime.gradients import can_add_as_it_goes
-from shardplan.runtime.parameters import Packing
-from shardplan.torch_private import shard_of
+from shardplan.runtime.execution.executor import Executable
+from shardplan.runtime.execution.gradients import can_add_as_it_goes
+from shardplan.runtime.execution.parameters import Packing
 
 _FP32_BYTES = 4
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from shardplan.compat.torch_private import has_backward_hooks
 from shardplan.errors import InputError
 from shardplan.program.lower import Program
-from shardplan.runtime.variants import Variant
-from shardplan.torch_private import has_backward_hooks
+from shardplan.runtime.traces.variants import Variant
 
 
 def gradient_hook(parameters: Mapping[str, Tensor]) -> str | None:

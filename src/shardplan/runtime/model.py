@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardplan.errors import InputError
-from shardplan.graph.segments import segment_name
+from shardplan.ir.segments import segment_name
+from shardplan.runtime.distributed.ranks import all_gather_single
 from shardplan.runtime.engine import Engine
 from shardplan.runtime.guards import Guarded, refusals_for
-from shardplan.runtime.ranks import all_gather_single
 
 _EPSILON = 1e-6
 """As in torch's own clipping."""

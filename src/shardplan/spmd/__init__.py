@@ -1,1 +1,1 @@
-"""Layouts, sharding rules, and the strategies and collectives that follow from them."""
+"""The released name of `shardplan.sharding`, kept for users' own rules."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardplan.torch_private import OpOverload, example, size_key
+from shardplan.compat.torch_private import OpOverload, example, size_key
 from shardplan.trace.traced import Meta
 
 Contiguous = Callable[[Sequence[Any], torch.dtype, bool], Meta]

@@ -18,14 +18,14 @@ from typing import Any
 from shardplan.config import Config, ModelSpec
 from shardplan.errors import InputError
 from shardplan.files import write_atomically
-from shardplan.spmd.registry import FROM_USERS
+from shardplan.sharding.registry import FROM_USERS
 from shardplan.trace.result import Trace
 
 _MOST_ENTRIES = 64
 _STORED_MODULES = (
     "shardplan.cost.profile",
-    "shardplan.graph.ir",
-    "shardplan.graph.sizes",
+    "shardplan.ir.graph",
+    "shardplan.ir.sizes",
     "shardplan.trace.inputs",
     "shardplan.trace.result",
 )

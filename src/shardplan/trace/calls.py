@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardplan import torch_private
-from shardplan.graph.ir import Operand, map_arguments
-from shardplan.kernels.calls import arrange
+from shardplan.compat import torch_private
+from shardplan.ir.graph import Operand, map_arguments
+from shardplan.sharding.kernels.calls import arrange
 from shardplan.trace.traced import Meta
 
 SAME_IF_SAME_SHAPE = {"slice", "view", "reshape", "expand", "alias", "narrow", "flatten", "detach"}

@@ -7,10 +7,10 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
-from shardplan import torch_private
-from shardplan.graph.edit import without_dead_code
-from shardplan.graph.ir import Graph, Named, Node, Op, Operand, TensorType, map_arguments
-from shardplan.graph.sizes import Size, Symbolic, product, symbol, symbols_in
+from shardplan.compat import torch_private
+from shardplan.ir.edit import without_dead_code
+from shardplan.ir.graph import Graph, Named, Node, Op, Operand, TensorType, map_arguments
+from shardplan.ir.sizes import Size, Symbolic, product, symbol, symbols_in
 from shardplan.trace.calls import Call, Verbatim
 from shardplan.trace.inputs import dtype_name
 from shardplan.trace.recorder import Recorder

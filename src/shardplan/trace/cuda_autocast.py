@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
-from shardplan.graph.ir import leaves, map_arguments
+from shardplan.ir.graph import leaves, map_arguments
 
 
 def _names(text: str) -> frozenset[str]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from shardplan.errors import InputError
-from shardplan.graph.sizes import BATCH, SEQUENCE
+from shardplan.ir.sizes import BATCH, SEQUENCE
 from shardplan.trace.inputs import Inputs, Placeholder
 from shardplan.trace.trees import map_tree, tree_leaves
 

@@ -16,9 +16,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from shardplan.graph.ir import leaves
-from shardplan.kernels.expert_layers import swiglu
-from shardplan.torch_private import TorchDispatchMode
+from shardplan.compat.torch_private import TorchDispatchMode
+from shardplan.ir.graph import leaves
+from shardplan.sharding.kernels.expert_layers import swiglu
 from shardplan.trace.calls import Verbatim
 from shardplan.trace.recorder import Recorder
 

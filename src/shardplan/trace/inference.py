@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan import torch_private
-from shardplan.graph.ir import Operand, leaves
-from shardplan.kernels.calls import tensors_in
-from shardplan.torch_private import SymbolTable, TorchDispatchMode, size_key, storage_id
+from shardplan.compat import torch_private
+from shardplan.compat.torch_private import SymbolTable, TorchDispatchMode, size_key, storage_id
+from shardplan.ir.graph import Operand, leaves
+from shardplan.sharding.kernels.calls import tensors_in
 from shardplan.trace.analogy import Analogies
 from shardplan.trace.calls import Call, bind, map_result, run
 from shardplan.trace.guards import harmless_tests, is_about_layout

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shardplan.errors import InputError
-from shardplan.graph.ir import ITEM_SIZES
-from shardplan.graph.sizes import BATCH
+from shardplan.ir.graph import ITEM_SIZES
+from shardplan.ir.sizes import BATCH
 from shardplan.trace.trees import map_tree, tree_leaves
 
 if TYPE_CHECKING:

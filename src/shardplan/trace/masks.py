@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardplan.graph.ir import Graph, Node, Operand
-from shardplan.graph.sizes import Size, Sizes, Symbolic, evaluate, symbol
+from shardplan.ir.graph import Graph, Node, Operand
+from shardplan.ir.sizes import Size, Sizes, Symbolic, evaluate, symbol
 
 _ANY_LENGTH = 2**24
 """No plan serves a length above its own, and up to this one fp32 counts exactly."""

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from shardplan import torch_private
-from shardplan.kernels.calls import arrange, tensors_in
+from shardplan.compat import torch_private
+from shardplan.sharding.kernels.calls import arrange, tensors_in
 from shardplan.trace.traced import Slot, Traced, Untraceable, View
 
 if TYPE_CHECKING:

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection, Mapping
 
-from shardplan.graph.ir import Graph, leaves
-from shardplan.graph.sizes import Sizes, mentions
-from shardplan.spmd.batching import VALUE_ARGUMENTS
-from shardplan.torch_private import SYMBOLIC_TYPES
+from shardplan.compat.torch_private import SYMBOLIC_TYPES
+from shardplan.ir.graph import Graph, leaves
+from shardplan.ir.sizes import Sizes, mentions
+from shardplan.sharding.batching import VALUE_ARGUMENTS
 from shardplan.trace.result import Trace
 from shardplan.trace.size_one import compute_alike
 from shardplan.trace.trees import tree_leaves

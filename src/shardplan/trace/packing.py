@@ -7,9 +7,9 @@ keeps documents apart only if its module compares positions, as a mask for atten
 from collections.abc import Callable
 from functools import partial
 
-from shardplan.graph.ir import Graph, Node, Op
-from shardplan.graph.sizes import BATCH, Size, mentions
-from shardplan.spmd.registry import rule_for
+from shardplan.ir.graph import Graph, Node, Op
+from shardplan.ir.sizes import BATCH, Size, mentions
+from shardplan.sharding.registry import rule_for
 from shardplan.trace.result import Trace
 
 POSITIONS = "position_ids"

@@ -18,8 +18,8 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from shardplan import torch_private
-from shardplan.graph.ir import leaves
+from shardplan.compat import torch_private
+from shardplan.ir.graph import leaves
 from shardplan.trace.blame import is_users
 from shardplan.trace.calls import Verbatim
 from shardplan.trace.experts import recording_experts

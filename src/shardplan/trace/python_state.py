@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardplan import torch_private
+from shardplan.compat import torch_private
 from shardplan.trace.blame import is_users
 
 _DEEPEST = 6

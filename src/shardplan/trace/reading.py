@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from shardplan import torch_private
-from shardplan.graph.ir import Operand, map_arguments
-from shardplan.kernels.calls import tensors_in
+from shardplan.compat import torch_private
+from shardplan.ir.graph import Operand, map_arguments
+from shardplan.sharding.kernels.calls import tensors_in
 from shardplan.trace.calls import Record, run
 from shardplan.trace.mutation import current_value
 from shardplan.trace.traced import Untraceable

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan import kernels, torch_private
-from shardplan.graph.ir import Operand, map_arguments
-from shardplan.torch_private import TorchDispatchMode
+from shardplan.compat import torch_private
+from shardplan.compat.torch_private import TorchDispatchMode
+from shardplan.ir.graph import Operand, map_arguments
+from shardplan.sharding import kernels
 from shardplan.trace import mutation, reading
 from shardplan.trace.calls import SAME_IF_SAME_SHAPE, Call, Record, bind, map_result
 from shardplan.trace.cuda_autocast import with_cuda_casts

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from shardplan import torch_private
-from shardplan.graph.ir import Operand, map_arguments
+from shardplan.compat import torch_private
+from shardplan.ir.graph import Operand, map_arguments
 from shardplan.trace.blame import is_users
 from shardplan.trace.calls import SAME_IF_SAME_SHAPE, Call, Record, Verbatim
 from shardplan.trace.python_state import Place, PythonState, outline

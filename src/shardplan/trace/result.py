@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from shardplan.graph.ir import Graph
-from shardplan.graph.sizes import Symbolic
+from shardplan.ir.graph import Graph
+from shardplan.ir.sizes import Symbolic
 from shardplan.trace.inputs import Inputs
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from functools import cache, partial
 from typing import Any
 
 from shardplan.backend import CUDA, Attention
-from shardplan.graph.edit import Editor
-from shardplan.graph.ir import Graph, Node, Operand, TensorType
-from shardplan.graph.sizes import Sizes, product
+from shardplan.ir.edit import Editor
+from shardplan.ir.graph import Graph, Node, Operand, TensorType
+from shardplan.ir.sizes import Sizes, product
 from shardplan.trace.masks import mask_pattern
 
 _ATTENTION = "aten.scaled_dot_product_attention.default"

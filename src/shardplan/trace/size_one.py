@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from shardplan.graph.ir import Graph, leaves, map_arguments
-from shardplan.graph.sizes import BATCH, Sizes, Symbolic, evaluate, mentions, symbol
+from shardplan.ir.graph import Graph, leaves, map_arguments
+from shardplan.ir.sizes import BATCH, Sizes, Symbolic, evaluate, mentions, symbol
 
 _RESHAPES = {"view", "reshape"}
 _SAME_IF_SAME_SHAPE = {*_RESHAPES, "expand", "slice", "alias", "contiguous", "clone", "repeat"}

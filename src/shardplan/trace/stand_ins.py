@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from shardplan import torch_private
+from shardplan.compat import torch_private
 from shardplan.compat.pinned import precisions
 from shardplan.trace.mutation import current_value
 from shardplan.trace.recorder import Recorder

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from shardplan import torch_private
+from shardplan.compat import torch_private
 from shardplan.trace.guards import is_about_layout
 
 

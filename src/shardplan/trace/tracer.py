@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from shardplan.compat.numbers import symbolic_number
 from shardplan.errors import ShardplanError, TraceError
-from shardplan.graph.ir import Operand
-from shardplan.graph.sizes import symbol
+from shardplan.ir.graph import Operand
+from shardplan.ir.sizes import symbol
 from shardplan.trace import blame
 from shardplan.trace.assumptions import Variable
 from shardplan.trace.convert import to_graph

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from shardplan.backend import CUDA, Attention
-from shardplan.torch_private import example
+from shardplan.compat.torch_private import example
 from shardplan.trace.decompositions.table import Arguments, Recorder, decomposes
 from shardplan.trace.inputs import dtype_name
 

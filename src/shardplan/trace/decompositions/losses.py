@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.spmd.rules.losses import BY_ELEMENT, MEAN, NO_REDUCTION, SUM
+from shardplan.sharding.rules.losses import BY_ELEMENT, MEAN, NO_REDUCTION, SUM
 from shardplan.trace.decompositions.table import Arguments, Recorder, decomposes, kind
 
 

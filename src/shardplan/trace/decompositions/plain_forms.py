@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.torch_private import example
+from shardplan.compat.torch_private import example
 from shardplan.trace.decompositions.table import Arguments, Recorder, decomposes, kind
 from shardplan.trace.traced import Untraceable
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.graph.ir import leaves
+from shardplan.ir.graph import leaves
 from shardplan.trace.decompositions.norms import mean_and_variance
 from shardplan.trace.decompositions.table import Arguments, Recorder, decomposes, kind
 

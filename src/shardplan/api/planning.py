@@ -1,0 +1,80 @@
+"""The planner from end to end: build the model, trace it, and solve."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shardplan.config import LoadedConfig
+from shardplan.errors import InputError
+from shardplan.ir.fingerprint import graph_digest
+from shardplan.plan import Plan, read_plan
+from shardplan.plan.model import Source
+from shardplan.search.planner import solve
+from shardplan.search.problem import Problem
+from shardplan.search.search import Progress
+from shardplan.trace.cache import Entry, TraceCache
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def make_plan(
+    loaded: LoadedConfig, source: Source, progress: Progress, earlier: Plan | None = None
+) -> Plan:
+    """The decisions of an `earlier` plan are kept unless new ones are clearly better."""
+    with cached_trace(loaded, progress) as entry:
+        problem = Problem(loaded.config, entry.trace, entry.aliases)
+        return solve(problem, recorded_source(source, loaded), progress, earlier)
+
+
+def recorded_source(source: Source, loaded: LoadedConfig) -> Source:
+    return source.model_copy(update={"given_keys": loaded.given_keys})
+
+
+@contextmanager
+def cached_trace(loaded: LoadedConfig, progress: Progress) -> Iterator[Entry]:
+    """The trace is stored afterwards, with the op profiles that were measured meanwhile."""
+    cache = TraceCache(loaded.config, loaded.directory)
+    cached = cache.read()
+    if cached:
+        progress("Using the cached trace")
+    entry = cached or _trace(loaded, progress)
+    known = len(entry.trace.profiles)
+    try:
+        yield entry
+    finally:
+        if not cached or len(entry.trace.profiles) > known:
+            cache.write(entry)
+
+
+def trace_config(loaded: LoadedConfig, progress: Progress) -> Problem:
+    """Never reads the cache. It replaces a cached trace whose config has changed on the hub."""
+    cache = TraceCache(loaded.config, loaded.directory)
+    entry, cached = _trace(loaded, progress), cache.read()
+    if cached and graph_digest(cached.trace.graph) != graph_digest(entry.trace.graph):
+        cache.write(entry)
+    return Problem(loaded.config, entry.trace, entry.aliases)
+
+
+def _trace(loaded: LoadedConfig, progress: Progress) -> Entry:
+    progress("Building the model without weights")
+    from shardplan.models import ModelSource
+
+    source = ModelSource(loaded.config, loaded.directory)
+    model = source.build_meta()
+    progress("Tracing")
+    return Entry(source.trace(model), first_names(model))
+
+
+def first_names(model: "nn.Module") -> dict[str, str]:
+    """For every name of a parameter, tied ones too, the name that the graph knows it by."""
+    firsts = {id(parameter): name for name, parameter in model.named_parameters()}
+    return {name: firsts[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
+
+
+def earlier_plan(path: Path) -> Plan | None:
+    try:
+        return read_plan(path) if path.is_file() else None
+    except InputError:
+        return None

@@ -1,0 +1,271 @@
+"""Seconds and bytes for one op or one change of layout, on the rank with the largest shards."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from shardplan.backend import backend_for
+from shardplan.config import Config
+from shardplan.cost.communicators import communicator_bytes, tensor_limit
+from shardplan.cost.network import Network
+from shardplan.cost.profile import Amount, Exchange, Group, Pass, Storage
+from shardplan.cost.profiler import Profiler
+from shardplan.cost.roofline import Roofline
+from shardplan.ir.graph import TensorType
+from shardplan.ir.sizes import Size, Sizes, evaluate
+from shardplan.program.lower import Compute, Instruction
+from shardplan.sharding.layout import (
+    Atoms,
+    Axes,
+    Layout,
+    Mesh,
+    busiest_part,
+    group_size,
+    largest_part,
+    real_axes,
+)
+from shardplan.sharding.reshard import TRANSPOSE, Step, StepKind, reshard_steps
+from shardplan.sharding.signature import Strategy
+
+
+class Transfer(NamedTuple):
+    kind: str
+    axes: Axes
+    nbytes: int
+    seconds: float
+    link: int
+    """0 inside a node, 1 across nodes."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """One direction of an instruction."""
+
+    compute_s: float = 0
+    flops: float = 0
+    peak: int = 0
+    """The most that it has allocated at once, its results included."""
+    transfers: tuple[Transfer, ...] = ()
+
+    @cached_property
+    def seconds(self) -> float:
+        return self.compute_s + sum(transfer.seconds for transfer in self.transfers)
+
+
+class Shared(NamedTuple):
+    """A result that takes no memory, because it is a view of the tensor at this position."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Cost:
+    forward: Work
+    backward: Work
+    outputs: tuple[int | Shared, ...]
+    gradients: tuple[int | Shared | None, ...]
+    saved_inputs: frozenset[int] = frozenset()
+    saved_outputs: frozenset[int] = frozenset()
+    saved_extra: int = 0
+    is_priced: bool = True
+    is_quadratic: bool = False
+    """As in its `Profile`."""
+
+    @cached_property
+    def output_bytes(self) -> int:
+        return sum(output for output in self.outputs if isinstance(output, int))
+
+    @cached_property
+    def seconds(self) -> float:
+        return self.forward.seconds + self.backward.seconds
+
+
+class CostModel:
+    """Prices for one mesh and one micro-batch size."""
+
+    def __init__(self, config: Config, profiler: Profiler, mesh: Mesh, sizes: Sizes) -> None:
+        self.config, self.mesh, self.sizes = config, mesh, dict(sizes)
+        self.backend = backend_for(config.cluster)
+        self.memory_limit = tensor_limit(config.cluster, communicator_bytes(config.cluster, mesh))
+        """The most tensor bytes that any plan on this mesh may hold."""
+        self.memo: dict[Hashable, object] = {}
+        """For whatever else is priced at these sizes."""
+        self._profiler = profiler
+        self._network, self._roofline = Network(config.cluster, mesh), Roofline(config.cluster)
+        self._numbers: dict[Size, int] = {}
+        self._ops: dict[Strategy, Cost] = {}
+        self._conversions: dict[Hashable, Cost] = {}
+        self._steps: dict[Hashable, tuple[Work, Work]] = {}
+
+    def number(self, size: Size) -> int:
+        if size not in self._numbers:
+            self._numbers[size] = evaluate(size, self.sizes)
+        return self._numbers[size]
+
+    def local_sizes(self, sizes: Sequence[Size], splits: Sequence[Axes]) -> list[int]:
+        pairs = zip(sizes, splits, strict=True)
+        return [largest_part(self.number(size), self.mesh, axes) for size, axes in pairs]
+
+    def local_bytes(self, kind: TensorType, atoms: Atoms, layout: Layout) -> int:
+        return kind.item_size * math.prod(self.local_sizes(atoms.sizes, layout.splits))
+
+    def copy_s(self, traffic: float) -> float:
+        return self._roofline.kernel_time("memory", 0, traffic, "float32") if traffic else 0
+
+    def transfer(self, kind: str, axes: Axes, nbytes: int) -> Transfer:
+        seconds = self._network.time(kind, axes, nbytes)
+        return Transfer(kind, axes, nbytes, seconds, int(self._network.crosses_nodes(axes)))
+
+    def instruction(self, instruction: Instruction) -> Cost:
+        if isinstance(instruction, Compute):
+            return self.op(instruction.strategy)
+        source, target = instruction.steps[0].before, instruction.steps[-1].after
+        return self.conversion(instruction.type, instruction.atoms, source, target)
+
+    def op(self, strategy: Strategy) -> Cost:
+        if strategy not in self._ops:
+            signature, axes, group = strategy.signature, strategy.exchange_axes, None
+            if axes and signature.exchanged is not None:
+                size = self.number(signature.sizes[signature.exchanged])
+                group = Group(group_size(self.mesh, axes), size)
+            profile = self._profiler.profile(strategy, self.sizes, group)
+            sizes = self.local_sizes(signature.sizes, strategy.splits)
+            if profile.arrivals:
+                share, worst = profile.arrivals
+                imbalance = min(self.config.train.expert_imbalance, worst)
+                sizes.append(busiest_part(int(share.at(sizes)), imbalance))
+
+            def stored(storage: Storage) -> int | Shared:
+                return int(storage.at(sizes)) if isinstance(storage, Amount) else Shared(storage)
+
+            self._ops[strategy] = Cost(
+                self._work(profile.forward, sizes, axes, ()),
+                self._work(profile.backward, sizes, axes, self._completing_gradients(strategy)),
+                tuple(map(stored, profile.outputs)),
+                tuple(None if grad is None else stored(grad) for grad in profile.gradients),
+                profile.saved_inputs,
+                profile.saved_outputs,
+                int(sum(extra.at(sizes) for extra in profile.saved_extra)),
+                profile.is_priced,
+                profile.is_quadratic,
+            )
+        return self._ops[strategy]
+
+    def _work(
+        self, run: Pass, sizes: Sequence[int], axes: Axes, transfers: tuple[Transfer, ...]
+    ) -> Work:
+        seconds = total_flops = 0.0
+        for kernel in run.kernels:
+            flops, traffic = kernel.flops.at(sizes), sum(each.at(sizes) for each in kernel.traffic)
+            dims = [dim.at(sizes) for dim in kernel.gemm]
+            if kernel.grouped:
+                dims[kernel.grouped] /= dims[0]
+            gemm = tuple(max(dim, 1) for dim in dims) or None
+            executed = (flops - kernel.skipped.at(sizes)) * kernel.executed
+            seconds += self._roofline.kernel_time(
+                kernel.kind, executed / kernel.speed, traffic, kernel.dtype, gemm
+            )
+            seconds += kernel.more_launches.at(sizes) * self.config.cluster.launch_overhead
+            total_flops += flops + sum(each.at(sizes) for each in kernel.miscounted)
+        peak = max(accumulate((each.at(sizes) for each in run.allocations), initial=0))
+        exchanges = tuple(self._exchange(each, sizes, axes) for each in run.exchanges)
+        return Work(seconds, total_flops, int(peak), exchanges + transfers)
+
+    def _exchange(self, exchange: Exchange, sizes: Sequence[int], axes: Axes) -> Transfer:
+        nbytes = int(max(exchange.sent.at(sizes), exchange.received.at(sizes)))
+        # The network's figures are for an all-to-all in which a rank keeps its own share.
+        count = group_size(self.mesh, axes)
+        as_if = nbytes * count // (count - exchange.all_leaves)
+        return self.transfer("all_to_all", axes, as_if)._replace(nbytes=nbytes)
+
+    def _completing_gradients(self, strategy: Strategy) -> tuple[Transfer, ...]:
+        signature = strategy.signature
+        axes = tuple(axis for axis in real_axes(self.mesh) if axis not in strategy.axes)
+        if not axes or not signature.op.has_custom_backward:
+            return ()
+        outputs = zip(signature.op.outputs, signature.output_atoms, strategy.outputs, strict=True)
+        sizes = [self.local_bytes(*output) for output in outputs if output[0].differentiable]
+        return tuple(self.transfer("all_reduce", axes, size) for size in sizes)
+
+    def conversion(self, kind: TensorType, atoms: Atoms, source: Layout, target: Layout) -> Cost:
+        key = kind.item_size, kind.differentiable, kind.order, id(atoms)
+        if (key, source, target) not in self._conversions:
+            steps = reshard_steps(source, target)
+            for step in steps:
+                if (key, step) not in self._steps:
+                    self._steps[key, step] = self._step(kind, atoms, step)
+            forward, backward = zip(*(self._steps[key, step] for step in steps), strict=True)
+            sizes = [
+                self.local_bytes(kind, atoms, at) for at in (source, *(s.after for s in steps))
+            ]
+            viewed = not kind.differentiable and all(step.kind == "slice" for step in steps)
+            self._conversions[key, source, target] = Cost(
+                _in_turn(forward, sizes[1:]),
+                _in_turn(backward[::-1], sizes[-2::-1]) if kind.differentiable else Work(),
+                (Shared(0) if viewed else sizes[-1],),
+                (sizes[0] if kind.differentiable else None,),
+            )
+        return self._conversions[key, source, target]
+
+    def _step(self, kind: TensorType, atoms: Atoms, step: Step) -> tuple[Work, Work]:
+        before, after = (self.local_bytes(kind, atoms, at) for at in (step.before, step.after))
+        count, axes = group_size(self.mesh, step.axes), step.axes
+        if step.kind == "slice" and not kind.differentiable:
+            return Work(), Work()
+        name: StepKind = step.kind
+        if name == "all_reduce" and step.before.reduction != "sum":
+            name, after = "all_gather", before * count
+        if name == "all_to_all":
+            # Uneven parts travel padded to the largest.
+            ends = [self.local_sizes(atoms.sizes, at.splits) for at in (step.before, step.after)]
+            before = after = count * kind.item_size * math.prod(map(min, *ends))
+        rearranged = not self._is_outermost(kind, atoms, step)
+        return (
+            self._collective(name, axes, count, before, after, rearranged),
+            self._collective(TRANSPOSE[name], axes, count, after, before, rearranged),
+        )
+
+    def _collective(
+        self, name: StepKind, axes: Axes, count: int, given: int, made: int, rearranged: bool
+    ) -> Work:
+        if name in ("slice", "mask"):
+            return Work(self.copy_s(min(given, made) + made), peak=made)
+        if name == "all_reduce":
+            return Work(self.copy_s(2 * given), 0, made, (self.transfer(name, axes, given),))
+        if name == "all_to_all":
+            return Work(
+                2 * self.copy_s(2 * given), 0, 2 * given, (self.transfer(name, axes, given),)
+            )
+        whole = count * min(given, made)
+        if name == "all_gather":
+            peak = whole * (2 if rearranged or not self.backend.gathers_in_place else 1)
+        else:
+            peak = made + whole * (rearranged + (not self.backend.has_reduce_scatter))
+        return Work(
+            self.copy_s(2 * whole * rearranged), 0, peak, (self.transfer(name, axes, whole),)
+        )
+
+    def _is_outermost(self, kind: TensorType, atoms: Atoms, step: Step) -> bool:
+        """Whether the ranks' parts lie end to end in memory, as collectives need them."""
+        atom = step.cut if step.joined is None else step.joined
+        if atom is None:
+            return True
+        sequence = [a for dim in kind.order or range(len(atoms.dims)) for a in atoms.spans[dim]]
+        sizes = [self.local_sizes(atoms.sizes, at.splits) for at in (step.before, step.after)]
+        small, large = sorted(local[atom] for local in sizes)
+        outer = math.prod(sizes[0][a] for a in sequence[: sequence.index(atom)])
+        return outer == 1 and small * group_size(self.mesh, step.axes) == large
+
+
+def _in_turn(works: Sequence[Work], results: Sequence[int]) -> Work:
+    """Steps in a row, each of which holds the result of the one before."""
+    if len(works) == 1:
+        return works[0]
+    return Work(
+        sum(work.compute_s for work in works),
+        peak=max(work.peak + held for work, held in zip(works, [0, *results], strict=False)),
+        transfers=tuple(transfer for work in works for transfer in work.transfers),
+    )

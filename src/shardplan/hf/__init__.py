@@ -1,0 +1,1 @@
+"""All that shardplan knows of transformers, PEFT and the Hugging Face hub."""

@@ -1,0 +1,1 @@
+"""Measures the ranks of a running job into a cluster file."""

@@ -1,0 +1,1 @@
+"""Process groups, collectives, and the ways in which ranks agree."""

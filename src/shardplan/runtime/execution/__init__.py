@@ -1,0 +1,1 @@
+"""Runs one rank's schedule: the executor, and what its actions do."""

@@ -1,0 +1,139 @@
+"""Carries out the fate of each tensor that a segment saves for backward.
+
+Autograd is handed a box in place of each saved tensor. When the segment ends, the boxes of
+recomputed and offloaded storages are emptied; before its backward they are filled again.
+Tensors are recognised by their storage, because ops save views.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from shardplan.program.lower import Body
+from shardplan.runtime.execution.offload import HostMemory, Offloaded
+from shardplan.sharding.kernels.calls import tensors_in
+
+Origin = tuple[int, int]
+"""An instruction, and which of the storages that it made."""
+
+
+class Box:
+    __slots__ = ("__weakref__", "device", "geometry", "source", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor.detach()
+        self.source: Offloaded | None = None
+
+    def empty(self) -> None:
+        tensor: Any = self.tensor
+        self.geometry = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        self.device = tensor.device  # A fake tensor's storage is on another one.
+        self.tensor = None
+
+    def fill(self, storage: UntypedStorage) -> None:
+        dtype, *geometry = self.geometry
+        self.tensor = torch.empty(0, dtype=dtype, device=self.device).set_(storage, *geometry)
+
+    def open(self) -> Tensor:
+        if self.tensor is None and self.source:
+            self.fill(self.source.storage())
+        assert self.tensor is not None
+        return self.tensor
+
+
+@dataclass
+class Mark:
+    owner: "SavedTensors | None"
+    """The segment that can recompute the storage; None if it is offloaded."""
+    origin: Origin
+    trip: "ref[Offloaded] | None" = None
+
+
+Marks = WeakKeyDictionary[UntypedStorage, Mark]
+
+
+class SavedTensors:
+    """One segment's saved tensors, for one micro-batch."""
+
+    def __init__(self, body: Body, marks: Marks, host: Callable[[], HostMemory]) -> None:
+        self._body, self._marks, self._host = body, marks, host
+        self._boxes: list[Box] = []
+        self._replay_inputs: dict[int, tuple[Box, bool]] = {}
+        self._missing: dict[Origin, list[ref[Box]]] = {}
+        self._trips: list[ref[Offloaded]] = []
+        self._replaying = False
+
+    def hooks(self) -> AbstractContextManager[Any]:
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, Box.open)
+
+    def _pack(self, tensor: Tensor) -> Any:
+        self._boxes.append(Box(tensor))
+        return None if self._replaying else self._boxes[-1]
+
+    def hold(self, number: int, tensor: Tensor) -> None:
+        """Keep a tensor that recomputation starts from."""
+        self._replay_inputs[number] = self._pack(tensor), tensor.requires_grad
+
+    def track(self, number: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run an instruction that is not kept, and note the storages that it makes."""
+        first = len(self._boxes)
+        result = function(*args, **kwargs)
+        given = {id(t.untyped_storage()) for t in tensors_in([args, [*kwargs.values()]])}
+        tensors: list[Any] = [*tensors_in(result), *(box.tensor for box in self._boxes[first:])]
+        storages = {id(tensor.untyped_storage()): tensor.untyped_storage() for tensor in tensors}
+        made = [storage for key, storage in storages.items() if key not in given]
+        recomputed = self._body.instructions[number].fate == "recompute"
+        for position, storage in enumerate(made):
+            if not self._replaying:
+                self._marks[storage] = Mark(self if recomputed else None, (number, position))
+            for reference in self._missing.pop((number, position), ()):
+                if box := reference():
+                    box.fill(storage)
+        if self._replaying:
+            self._boxes.clear()
+        return result
+
+    def finish(self) -> None:
+        """Empty the boxes of what is recomputed, and start sending what is offloaded."""
+        starts = {box for box, _ in self._replay_inputs.values()}
+        for box in self._boxes:
+            storage = box.open().untyped_storage()
+            mark = self._marks.get(storage)
+            if mark is None or not storage.nbytes():
+                continue
+            if mark.owner is self and box not in starts:
+                self._missing.setdefault(mark.origin, []).append(ref(box))
+                box.empty()
+            elif mark.owner is None:
+                box.source = (mark.trip and mark.trip()) or Offloaded(storage, self._host())
+                mark.trip = ref(box.source)
+                self._trips.append(mark.trip)
+                box.empty()
+        self._boxes.clear()
+
+    def leave(self) -> None:
+        for trip in self._live_trips():
+            trip.leave()
+
+    def prefetch(self) -> None:
+        for trip in self._live_trips():
+            trip.prefetch()
+
+    def restore(self, replay: Callable[..., object]) -> None:
+        """Every rank replays, whatever it is missing, since a replay may hold collectives."""
+        if self._replaying or not self._body.replayed:
+            return
+        self._replaying = True
+        # Forward holds them in the order in which the replay first reads them.
+        held, self._replay_inputs = list(self._replay_inputs.values()), {}
+        inputs: Sequence[Tensor] = [box.open().detach().requires_grad_(flag) for box, flag in held]
+        with torch.enable_grad(), self.hooks():
+            replay(*inputs)
+
+    def _live_trips(self) -> list[Offloaded]:
+        return [trip for reference in self._trips if (trip := reference())]

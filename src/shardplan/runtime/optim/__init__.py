@@ -1,0 +1,1 @@
+"""Makes stock optimizers and gradient clipping right on sharded parameters."""

@@ -1,0 +1,89 @@
+"""Makes torch's `clip_grad_norm_` take its norm over all pipeline stages.
+
+Each stage passes it only the gradients that it holds, and would clip by their norm alone.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from shardplan.compat.dtensor import intercept_clipping_norm
+from shardplan.errors import InputError
+from shardplan.runtime.distributed.ranks import Ranks, all_gather_single
+from shardplan.runtime.tensors.sharded_tensor import ShardedTensor, read_whole, replicated
+from shardplan.runtime.tensors.shards import meet_all
+
+_staged_models: WeakSet[Any] = WeakSet()
+
+
+def clip_across_stages(model: nn.Module) -> None:
+    _staged_models.add(model)
+    _install()
+
+
+@cache
+def _install() -> None:
+    intercept_clipping_norm(_total_norm)
+
+
+def _total_norm(
+    stock: Callable[..., Tensor],
+    grads: Sequence[Tensor],
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    meshes = {grad.device_mesh for grad in grads if isinstance(grad, ShardedTensor)}
+    # A stage that holds none of the clipped parameters passes nothing, and still has to take part.
+    models = [
+        model
+        for model in _staged_models
+        if hasattr(model, "_shardplan")
+        and (not grads or model._shardplan.ranks.device_mesh in meshes)
+    ]
+    if not models:
+        return stock(grads, norm_type, error_if_nonfinite, foreach)
+    ranks: Ranks = models[0]._shardplan.ranks
+    counted = _counted_here(grads, models, ranks)
+    _refuse_one_by_one(ranks, grads, counted, models)
+    own = stock(counted, norm_type, False, foreach)
+    own = read_whole(own, "clip_grad_norm_") if isinstance(own, ShardedTensor) else own
+    norms = torch.empty(ranks.stages, dtype=torch.float32, device=ranks.device)
+    all_gather_single(norms, own.to(norms).view(1), group=ranks.stage_group)
+    return replicated(stock([norms], norm_type, error_if_nonfinite), ranks.device_mesh)
+
+
+def _counted_here(grads: Sequence[Tensor], models: list[Any], ranks: Ranks) -> list[Tensor]:
+    """What several stages hold is counted by the first: a tied weight, or a tensor of the script's
+    own, which every rank has."""
+    copies = {
+        id(parameter.grad)
+        for model in models
+        for name, parameter in model.named_parameters()
+        if model._shardplan.homes[name][0] != ranks.stage
+    }
+    if ranks.stage > 0:
+        copies |= {id(grad) for grad in grads if not isinstance(grad, ShardedTensor)}
+    return [grad for grad in grads if id(grad) not in copies]
+
+
+def _refuse_one_by_one(
+    ranks: Ranks, grads: Sequence[Tensor], counted: list[Tensor], models: list[Any]
+) -> None:
+    """In a loop over `parameters()`, the stages pass gradients that do not belong together."""
+    held = ({id(p.grad) for p in model.parameters() if p.grad is not None} for model in models)
+    is_all = set(map(id, grads)) in held
+    table = meet_all(
+        ranks, "clip_grad_norm_", "clip_grad_norm_", [len(grads), len(counted), is_all]
+    )
+    given, counts, are_all = table[:, :3].T
+    stages_with_one = int(counts.sum()) * ranks.stages // ranks.world_size
+    if given.max() == 1 and stages_with_one > 1 and not are_all.all():
+        raise InputError(
+            "Under pipeline stages, clip_grad_norm_ takes one norm over what all stages pass it, "
+            "so it cannot clip one parameter at a time. Scale each p.grad by its own norm()."
+        )

@@ -1,0 +1,166 @@
+"""From a config and a trace to a plan."""
+
+import math
+
+from shardplan.cost.estimate import estimate
+from shardplan.errors import InputError, NoPlanFitsError
+from shardplan.plan import FORMAT_VERSION, Plan
+from shardplan.plan.model import Baseline, MeshSpec, Solver, SolverStatus, Source
+from shardplan.plan.names import Lookup
+from shardplan.plan.versions import installed_versions
+from shardplan.program.axes import context_axes, expert_axes
+from shardplan.program.binding import (
+    describe_graph,
+    describe_ops,
+    describe_parameters,
+    describe_pipeline,
+    describe_schedule,
+)
+from shardplan.program.chunking import chunks_of
+from shardplan.program.upgrade import upgraded
+from shardplan.search.alternatives import alternatives
+from shardplan.search.baselines import Tuned
+from shardplan.search.choice import Choice
+from shardplan.search.pins import Pins, resolve_pins
+from shardplan.search.problem import Evaluated, Problem
+from shardplan.search.random_plans import draw
+from shardplan.search.search import Progress, evenly_shared_s
+from shardplan.search.shortfall import shortfall
+from shardplan.sharding.layout import group_size
+
+_OPTIMAL_GAP = 0.01
+_CLEARLY_BETTER = 1.01
+
+
+def solve(
+    problem: Problem,
+    source: Source,
+    progress: Progress = lambda _: None,
+    earlier: Plan | None = None,
+) -> Plan:
+    pins = pins_of(problem)
+    if source.random_seed is not None:
+        drawn = draw(problem, pins, source.random_seed)
+        return write_down(problem, drawn, source, Solver(status="random", gap=1))
+    choice = Choice(problem, pins, progress)
+    choice.compare_with_recipes()
+    choice.search()
+    best, tuned = choice.best, choice.tuned
+    if best is None or not best.fits:
+        raise NoPlanFitsError(" ".join([shortfall(problem, choice), *choice.notes]))
+    if earlier and (kept := _repriced(problem, earlier, pins)):
+        rival = min((t.priced.seconds for t in tuned.values() if t.priced.fits), default=math.inf)
+        if kept.seconds <= min(best.seconds * _CLEARLY_BETTER, max(rival, best.seconds)):
+            best = kept
+    return write_down(problem, best, source, _outcome(problem, choice, best), tuned)
+
+
+def _outcome(problem: Problem, choice: Choice, best: Evaluated) -> Solver:
+    bound = choice.bound
+    # The bound is on the solver's model of the simulator. A plan well below it refutes it.
+    is_refuted = bound > best.seconds * (1 + _OPTIMAL_GAP)
+    if is_refuted:
+        bound = evenly_shared_s(problem)
+    gap = round(min(max(1 - bound / best.seconds, 0), 1), 4)
+    status: SolverStatus
+    if problem.config.recipe:
+        status = "recipe"
+    elif is_refuted:
+        status = "unproven"
+    elif gap <= _OPTIMAL_GAP:
+        status = "optimal"
+    else:
+        status = "effort_limit" if choice.exhausted else "unproven"
+    return Solver(status=status, gap=gap, notes=choice.notes)
+
+
+def _repriced(problem: Problem, earlier: Plan, pins: Pins) -> Evaluated | None:
+    """An earlier plan's decisions on today's graph, if they are still allowed and still fit."""
+    old, new, mesh = earlier.config, problem.config, tuple(earlier.mesh.shape)
+    same_rules = (old.search, old.recipe, old.cluster.devices) == (
+        new.search,
+        new.recipe,
+        new.cluster.devices,
+    )
+    if not same_rules or earlier.source.random_seed is not None:
+        return None
+    rows = earlier.micro_batches * group_size(mesh, earlier.mesh.data_axes)
+    if new.batch.global_size % rows or earlier.micro_batches not in problem.micro_batch_counts(
+        mesh
+    ):
+        return None
+    entries = Lookup(earlier.parameters)
+    for name, value in problem.graph.parameters.items():
+        entry, shape = entries.get(name), list(problem.graph.types[value].shape)
+        if (
+            entry is None
+            or len(entry.shape) != len(shape)
+            or (name in pins and entry.shape != shape)
+        ):
+            return None
+    try:
+        priced = problem.repriced(upgraded(earlier, problem.trace))
+    except InputError:
+        return None
+    return priced if priced.fits else None
+
+
+def pins_of(problem: Problem) -> Pins:
+    graph = problem.graph
+    ranks = {name: len(graph.types[value].shape) for name, value in graph.parameters.items()}
+    names = {**{name: name for name in ranks}, **problem.aliases}
+    return resolve_pins(problem.config.search.pin, names, ranks)
+
+
+def write_down(
+    problem: Problem,
+    priced: Evaluated,
+    source: Source,
+    solver: Solver,
+    tuned: dict[str, Tuned] | None = None,
+) -> Plan:
+    decisions = priced.decisions
+    cost_model = problem.cost_model(decisions.mesh, decisions.micro_batches)
+    return Plan(
+        format_version=FORMAT_VERSION,
+        versions=installed_versions(),
+        source=source,
+        config=problem.config,
+        graph=describe_graph(problem.trace),
+        mesh=MeshSpec(
+            shape=list(decisions.mesh),
+            data_axes=list(decisions.data_axes),
+            context_axes=context_axes(decisions),
+            expert_axes=expert_axes(decisions),
+        ),
+        micro_batches=decisions.micro_batches,
+        pipeline_stages=decisions.pipeline_stages,
+        pipeline=describe_pipeline(decisions),
+        loss_chunks=chunks_of(decisions.factored.graph),
+        parameters=describe_parameters(decisions),
+        ops=describe_ops(decisions),
+        schedule=describe_schedule(decisions),
+        ops_without_rule=decisions.factored.ops_without_rule,
+        estimate=estimate(priced.simulation, cost_model),
+        solver=solver,
+        baselines=[
+            Baseline(
+                name=name,
+                settings=_settings(best),
+                step_time_s=best.priced.seconds,
+                peak_memory_bytes=best.priced.peak,
+                fits=best.priced.fits,
+            )
+            for name, best in (tuned or {}).items()
+        ],
+        alternatives={} if solver.status == "random" else alternatives(decisions, cost_model),
+    )
+
+
+def _settings(tuned: Tuned) -> str:
+    stages, legs = tuned.priced.decisions.pipeline_stages, len(tuned.priced.decisions.cuts) + 1
+    degrees = {"pp": stages, "virtual_stages": legs // stages}
+    parts = [f"{name}={degree}" for name, degree in degrees.items() if degree > 1]
+    return ", ".join(
+        [*parts, *[f"zero_stage={tuned.roles.zero_stage}"] * (stages > 1), tuned.describe()]
+    )

@@ -1,0 +1,126 @@
+"""A traced model and its config: what every part of the search starts from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardplan.backend import backend_for
+from shardplan.config import Config
+from shardplan.config.cluster import Cluster
+from shardplan.cost.communicators import communicator_bytes, tensor_limit
+from shardplan.cost.fusion import FusingCostModel
+from shardplan.cost.model import CostModel
+from shardplan.cost.profiler import Profiler
+from shardplan.cost.simulator import Simulation, simulate
+from shardplan.ir.sizes import BATCH, STEP_BATCH
+from shardplan.plan import Plan
+from shardplan.program.binding import bind, training_graph
+from shardplan.program.chunking import chunked
+from shardplan.program.decisions import Decisions
+from shardplan.program.groups import groups_used
+from shardplan.program.lower import lower
+from shardplan.sharding.factored import factorings
+from shardplan.sharding.layout import Mesh
+from shardplan.trace.result import Trace
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    decisions: Decisions
+    simulation: Simulation
+    fits: bool
+    communicators: int
+    """The bytes that they take."""
+    limit: int
+    """The tensor bytes that it may hold beside its communicators."""
+
+    @property
+    def seconds(self) -> float:
+        return self.simulation.step_time_s
+
+    @property
+    def peak(self) -> int:
+        return self.simulation.peak.peak
+
+    @property
+    def excess(self) -> int:
+        return self.peak - self.limit
+
+    @property
+    def sort_key(self) -> tuple[bool, float]:
+        """Least is best: the fastest that fits, or else the smallest."""
+        return not self.fits, self.seconds if self.fits else self.excess
+
+
+class Problem:
+    def __init__(
+        self, config: Config, trace: Trace, aliases: Mapping[str, str] | None = None
+    ) -> None:
+        self.aliases = aliases or {}
+        """For each name of a tied parameter, the name that the graph knows it by."""
+        self.config, self.trace, self.graph = config, trace, trace.graph
+        self.factorings = factorings(trace.graph, tuple(trace.inputs.batched))
+        self.host_limit = config.cluster.host_memory // config.cluster.devices_per_node
+        self._profiler = Profiler(trace.objects, backend_for(config.cluster), trace.profiles)
+        self._cost_models: dict[tuple[Mesh, int], CostModel] = {}
+
+    def with_cluster(self, cluster: Cluster) -> "Problem":
+        other = Problem(
+            self.config.model_copy(update={"cluster": cluster}), self.trace, self.aliases
+        )
+        if backend_for(cluster) == backend_for(self.config.cluster):
+            other._profiler = self._profiler
+        return other
+
+    def with_chunks(self, chunks: int) -> "Problem | None":
+        """The setting whose loss is computed in chunks, if it can be."""
+        if (graph := chunked(self.graph, chunks)) is None:
+            return None
+        other = Problem(self.config, replace(self.trace, graph=graph), self.aliases)
+        other._profiler = self._profiler
+        return other
+
+    def repriced(self, plan: Plan) -> Evaluated:
+        graph, batched = training_graph(plan, self.graph), tuple(self.trace.inputs.batched)
+        return self.price(bind(plan, factorings(graph, batched).on(tuple(plan.mesh.shape))))
+
+    def sizes(self, micro_batches: int) -> dict[str, Any]:
+        rows = self.config.batch.global_size
+        sizes = {**self.trace.inputs.sizes, BATCH: rows // micro_batches, STEP_BATCH: rows}
+        return self.graph.with_bounds(sizes)
+
+    def cost_model(self, mesh: Mesh, micro_batches: int) -> CostModel:
+        if (mesh, micro_batches) not in self._cost_models:
+            args = self.config, self._profiler, mesh, self.sizes(micro_batches)
+            compiled = self.config.train.compile
+            cost_model = (
+                FusingCostModel(self.factorings.on(mesh), *args) if compiled else CostModel(*args)
+            )
+            self._cost_models[mesh, micro_batches] = cost_model
+        return self._cost_models[mesh, micro_batches]
+
+    def price(self, decisions: Decisions) -> Evaluated:
+        program, cluster = lower(decisions), self.config.cluster
+        simulation = simulate(program, self.cost_model(decisions.mesh, decisions.micro_batches))
+        communicators = communicator_bytes(cluster, decisions.mesh, groups_used(program))
+        limit = tensor_limit(cluster, communicators)
+        fits = simulation.peak.peak <= limit and simulation.host_bytes <= self.host_limit
+        return Evaluated(decisions, simulation, fits, communicators, limit)
+
+    def micro_batch_counts(self, mesh: Mesh) -> list[int]:
+        """Ascending. A model whose samples interact is split only if the user asks."""
+        batch = self.config.batch
+        if batch.micro_batches or self.factorings.on(mesh).batching.obstacle is not None:
+            return [batch.micro_batches or 1]
+        # A single row is priced as two would be. The runtime traces it again, if it must.
+        counts = {n: self.sizes(n) for n in divisors(batch.global_size)}
+        return [
+            n
+            for n, at in counts.items()
+            if self.graph.holds_for({**at, BATCH: max(at[BATCH], 2)}) or n == 1
+        ]
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})

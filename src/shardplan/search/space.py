@@ -1,0 +1,411 @@
+"""The choices on one mesh, with repeated segments folded and cheap ops merged into groups.
+
+A *group* is an op that has a choice, with the ops that simply follow its layout. A transformer
+has about twenty groups in its block, whatever its depth.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from shardplan.cost.model import Cost, CostModel
+from shardplan.cost.weights import WeightCost, weight_cost
+from shardplan.ir.sizes import BATCH, Symbolic, product
+from shardplan.plan.model import Residency
+from shardplan.program.decisions import (
+    ActivationPolicy,
+    Decisions,
+    Place,
+    Storage,
+    followed,
+    source_layouts,
+    stored_mapping,
+)
+from shardplan.program.lower import outline
+from shardplan.program.random_decisions import Requirements
+from shardplan.sharding.factored import Factored
+from shardplan.sharding.layout import Axes, Layout, group_size, real_axes
+from shardplan.sharding.signature import Strategy
+
+FIXED, DATA = 0, 1
+"""The group of all that has no choice, and the group that chooses the data axes."""
+
+
+@dataclass(eq=False)
+class Kind:
+    """A segment, standing for all of its repeats."""
+
+    nodes: tuple[int, ...]
+    instances: list[tuple[int, ...]]
+    weights: "list[Weight]" = field(default_factory=list)
+    links: "list[Link]" = field(default_factory=list)
+
+    @property
+    def count(self) -> int:
+        return len(self.instances)
+
+
+@dataclass(eq=False)
+class Varying:
+    """A value's layout under each option of a group."""
+
+    group: int
+    layouts: list[Layout]
+
+
+@dataclass(eq=False)
+class Use:
+    needs: Varying
+    places: list[Place]
+
+
+@dataclass(eq=False)
+class Link:
+    """A value and its readers in one kind of segment. Those that need one layout share it."""
+
+    value: int
+    source: Varying
+    count: int
+    uses: list[Use]
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter, standing for its like in all repeats."""
+
+    value: int
+    names: list[str]
+    layout: Varying
+    is_local: bool
+    """Whether it can be freed after its segment's forward and gathered again for backward."""
+    share: float = 1
+    """Its part of its segment's parameters."""
+
+
+def data_axis_options(cost_model: CostModel) -> list[Axes]:
+    """Every set of axes that shares out a micro-batch evenly, the largest first."""
+    axes = real_axes(cost_model.mesh)
+    subsets = [s for n in reversed(range(len(axes) + 1)) for s in itertools.combinations(axes, n)]
+    return [s for s in subsets if cost_model.sizes[BATCH] % group_size(cost_model.mesh, s) == 0]
+
+
+class Space:
+    def __init__(
+        self,
+        factored: Factored,
+        cost_model: CostModel,
+        micro_batches: int,
+        required: Requirements,
+        fixed: Decisions | None = None,
+    ) -> None:
+        """With `fixed`, its layouts and storage are the only ones."""
+        self.factored, self.graph, self.cost_model = factored, factored.graph, cost_model
+        self.micro_batches, self._fixed = micro_batches, fixed
+        self.group_of: dict[int, int] = {}
+        self.strategies: dict[int, list[Strategy]] = {}
+        self.sequence = self._fold(required)
+        """The kind of each segment, in order."""
+        self.kinds = list(dict.fromkeys(self.sequence))
+        self.original = {
+            index: first
+            for kind in self.kinds
+            for nodes in kind.instances
+            for index, first in zip(nodes, kind.nodes, strict=True)
+        }
+        self._pacemaker, self.data_options = self._choose_data_axes(required)
+        self.options = [1, len(self.data_options)]
+        """How many options each group has."""
+        sources = [source_layouts(factored, axes, {}) for axes in self.data_options]
+        self._varying = {v: Varying(DATA, [each[v] for each in sources]) for v in sources[0]}
+        self._same: dict[int, int] = {}
+        for kind in self.kinds:
+            for index in kind.nodes:
+                self._add_node(index, kind, required.get(index))
+        self._add_weights()
+        for kind in self.kinds:
+            self._add_links(kind)
+        self._add_results()
+
+    def _fold(self, required: Requirements) -> list[Kind]:
+        kinds: dict[object, Kind] = {}
+        sequence = []
+        for each in outline(self.factored, [] if self.graph.loss is None else [self.graph.loss]):
+            offsets = tuple(index - each.segment.nodes.start for index in each.nodes)
+            pins = tuple(
+                tuple(s.splits for s in required.get(i, ())) for i in each.nodes if required
+            )
+            given = (
+                tuple(self._fixed.strategies[i].splits for i in each.nodes) if self._fixed else ()
+            )
+            kind = kinds.setdefault((each.segment.kind, offsets, pins, given), Kind(each.nodes, []))
+            kind.instances.append(each.nodes)
+            # A first block that passes no gradient back costs less than those that it stands for.
+            if kind.count == 2 and self._ops(each.nodes) != self._ops(kind.nodes):
+                kind.nodes = each.nodes
+            sequence.append(kind)
+        return sequence
+
+    def _ops(self, nodes: Sequence[int]) -> list[str]:
+        return [self.graph.nodes[index].op.text for index in nodes]
+
+    def _choose_data_axes(self, required: Requirements) -> tuple[int | None, list[Axes]]:
+        """The data axes are those over which the costliest op splits the batch, so that no rank
+        reads rows only to drop them. Returns that op, and the axes under each of its strategies."""
+        if self._fixed:
+            return None, [self._fixed.data_axes]
+        signatures, even = self.factored.signatures, data_axis_options(self.cost_model)
+        seconds = {
+            index: kind.count * self.cost_model.op(signatures[index].strategy({})).seconds
+            for kind in self.kinds
+            for index in kind.nodes
+            if signatures[index].rule.heavy and signatures[index].batch_factor is not None
+        }
+        if not seconds:
+            return None, even
+        index = max(seconds, key=seconds.__getitem__)
+        strategies = required.get(index) or self._choices(index)
+        rows = [set(s.splits[signatures[index].batch_factor or 0]) for s in strategies]
+        return index, [next(axes for axes in even if split.issuperset(axes)) for split in rows]
+
+    def _add_node(self, index: int, kind: Kind, allowed: list[Strategy] | None) -> None:
+        node, signature = self.graph.nodes[index], self.factored.signatures[index]
+        slot = None if allowed or self._fixed else self._followed_slot(index, kind)
+        if slot is not None:
+            source = self._varying[self._folded(node.inputs[slot])]
+            group = source.group
+            known = {layout: signature.following(slot, layout) for layout in set(source.layouts)}
+            strategies = [known[layout] for layout in source.layouts]
+        else:
+            strategies = allowed or self._choices(index)
+            group = len(self.options) if len(strategies) > 1 else FIXED
+            group = DATA if index == self._pacemaker else group
+            self.options += [len(strategies)] * (group not in (FIXED, DATA))
+        self.group_of[index], self.strategies[index] = group, strategies
+        for position, value in enumerate(node.outputs):
+            layouts = [strategy.outputs[position] for strategy in strategies]
+            self._varying.setdefault(value, Varying(group, layouts))
+
+    def _choices(self, index: int) -> list[Strategy]:
+        if self._fixed:
+            return [self._fixed.strategies[index]]
+        signature = self.factored.signatures[index]
+        sizes = [self.cost_model.number(size) for size in signature.sizes]
+        candidates = signature.candidates(self.cost_model.mesh, sizes)
+        strategies = [each for each in candidates if not self._could_split_rows(each)]
+        if self.graph.nodes[index].outputs[0] in self.factored.weighted or signature.rule.heavy:
+            return strategies
+        # Masks and position tables are small or cheap: split their rows, and let readers slice.
+        rows = signature.batch_factor, signature.query_factor
+        return [
+            s for s in strategies if not any(a for f, a in enumerate(s.splits) if f not in rows)
+        ]
+
+    def _could_split_rows(self, strategy: Strategy) -> bool:
+        """Whether an axis splits the sequence while there are rows to share out, which is as good
+        for ops that work token by token, and better for the others."""
+        signature, mesh = strategy.signature, self.cost_model.mesh
+        if (batch := signature.batch_factor) is None:
+            return False
+        rows = self.cost_model.sizes[BATCH] / group_size(mesh, strategy.splits[batch])
+        return any(
+            rows % mesh[axis] == 0
+            for factor, axes in enumerate(strategy.splits)
+            if factor != batch and isinstance(signature.sizes[factor], Symbolic)
+            for axis in axes
+        )
+
+    def _followed_slot(self, index: int, kind: Kind) -> int | None:
+        """The input that a node follows, if it has no choice worth making."""
+        node, signature = self.graph.nodes[index], self.factored.signatures[index]
+        slot = self.factored.main_input(index)
+        if slot is None or signature.rule.heavy:
+            return None
+        if kind.count == 1 and self._is_side_result(node.inputs[slot]):
+            return slot
+        if node.inputs[slot] not in self._varying:
+            return None
+        value, factors = node.inputs[slot], signature.inputs[slot]
+        producer = self.graph.producers.get(value)
+        if producer is not None and not kind.nodes[0] <= producer <= kind.nodes[-1]:
+            return None
+        if node.outputs[0] not in self.factored.weighted:
+            rows = {signature.batch_factor, signature.query_factor}
+            return slot if rows <= {None, *factors} else None
+        if (
+            set(factors) - {None} != set(range(len(signature.sizes)))
+            or value not in self.factored.weighted
+        ):
+            return None
+        source = self._varying[value]
+        lost = {
+            a
+            for at in source.layouts
+            for a, axes in enumerate(at.splits)
+            if axes and factors[a] is None
+        }
+        if lost - {len(factors) - 1} or (lost and len(factors) == 1):
+            return None
+        if producer is not None and any(layout.partial for layout in source.layouts):
+            # A large partial result may be reduced in several ways. A small one is all-reduced.
+            made_from = max(self._elements(v) for v in self.graph.nodes[producer].inputs)
+            if (
+                self.factored.signatures[producer].rule.heavy
+                or 4 * self._elements(value) > made_from
+            ):
+                return None
+        return slot
+
+    def _is_side_result(self, value: int) -> bool:
+        """Whether this is a small value that one of many repeats leaves for later, as routers do
+        for a balancing loss. A choice for each would swamp the solver and gain nothing."""
+        producer = self.graph.producers.get(value)
+        if producer not in self.original or not any(
+            k.count > 1 and self.original[producer] in k.nodes for k in self.kinds
+        ):
+            return False
+        made_from = map(self._elements, self.graph.nodes[producer].inputs)
+        return 4 * self._elements(value) <= max(made_from, default=0)
+
+    def _elements(self, value: int) -> int:
+        return self.cost_model.number(product(self.graph.types[value].shape))
+
+    def _add_weights(self) -> None:
+        kind_of = {index: kind for kind in self.kinds for index in kind.nodes}
+        weights: dict[Place, Weight] = {}
+        for name, value in self.graph.parameters.items():
+            readers = [
+                pair for pair in self.graph.consumers.get(value, ()) if pair[0] in self.original
+            ]
+            if not readers:
+                continue
+            index, slot = self.original[readers[0][0]], readers[0][1]
+            if (index, slot) not in weights:
+                layouts = [Layout(s.inputs[slot].splits) for s in self.strategies[index]]
+                layouts = [self._fixed.parameters[name].layout] if self._fixed else layouts
+                span = kind_of[index].nodes[-1] - index
+                local = readers[-1][0] - readers[0][0] <= span and any(
+                    self.graph.nodes[reader].op.kind != "embedding" for reader, _ in readers
+                )
+                weights[index, slot] = Weight(
+                    value, [], Varying(self.group_of[index], layouts), local
+                )
+                kind_of[index].weights.append(weights[index, slot])
+            weights[index, slot].names.append(name)
+            self._varying[value] = weights[index, slot].layout
+            self._same[value] = weights[index, slot].value
+        for kind in self.kinds:
+            sizes = [max(self._elements(weight.value), 1) for weight in kind.weights]
+            for weight, size in zip(kind.weights, sizes, strict=True):
+                weight.share = size / sum(sizes)
+
+    def _add_links(self, kind: Kind) -> None:
+        inside = {value for index in kind.nodes for value in self.graph.nodes[index].outputs}
+        readers: dict[int, list[Place]] = {}
+        for index in kind.nodes:
+            for slot, value in enumerate(self.graph.nodes[index].inputs):
+                readers.setdefault(value, []).append((index, slot))
+        for value, places in readers.items():
+            uses: dict[object, Use] = {}
+            for index, slot in places:
+                needs = Varying(
+                    self.group_of[index], [s.inputs[slot] for s in self.strategies[index]]
+                )
+                uses.setdefault((needs.group, *needs.layouts), Use(needs, [])).places.append(
+                    (index, slot)
+                )
+            position, slot = kind.nodes.index(places[0][0]), places[0][1]
+            given = (self.graph.nodes[nodes[position]].inputs[slot] for nodes in kind.instances)
+            counts = {value: kind.count} if value in inside else Counter(map(self._folded, given))
+            for source, count in counts.items():
+                kind.links.append(Link(source, self._varying[source], count, list(uses.values())))
+
+    def _add_results(self) -> None:
+        """The loss and the buffers' new values end up whole on every rank."""
+        last = self.sequence[-1]
+        results = Counter(map(self._folded, [self.graph.loss or 0, *self.graph.updates.values()]))
+        for value, count in results.items():
+            whole = Varying(FIXED, [self.factored.atoms[value].replicated])
+            use = Use(whole, [(len(self.graph.nodes), 0)])
+            last.links.append(Link(value, self._varying[value], count, [use]))
+
+    def _folded(self, value: int) -> int:
+        index = self.graph.producers.get(value)
+        if index not in self.original:
+            return self._same.get(value, value)
+        return self.graph.nodes[self.original[index]].outputs[
+            self.graph.nodes[index].outputs.index(value)
+        ]
+
+    def conversion(self, link: Link, source: Layout, target: Layout) -> Cost:
+        value = link.value
+        return self.cost_model.conversion(
+            self.graph.types[value], self.factored.atoms[value], source, target
+        )
+
+    def storages(self, weight: Weight, layout: Layout) -> list[tuple[Storage, WeightCost]]:
+        """The ways to store a parameter whose ops compute with `layout`."""
+        kind, atoms = self.graph.types[weight.value], self.factored.atoms[weight.value]
+        key = "storages", kind, id(atoms), layout
+        if self._fixed:
+            storage = self._fixed.parameters[weight.names[0]]
+            return [(storage, weight_cost(self.cost_model, kind, atoms, storage))]
+        if key not in self.cost_model.memo:
+            mesh, shape = (
+                self.cost_model.mesh,
+                [self.cost_model.number(size) for size in kind.shape],
+            )
+            free, found = layout.replica_axes(mesh), []
+            for extra in (s for n in range(len(free) + 1) for s in itertools.combinations(free, n)):
+                if (stored := stored_mapping(atoms, layout, extra, shape, mesh)) is None:
+                    continue
+                cost = weight_cost(self.cost_model, kind, atoms, Storage(layout, stored, "held"))
+                residencies: list[Residency] = ["held" if extra else "accumulated"]
+                if extra and kind.differentiable and self.micro_batches > 1:
+                    residencies.append("accumulated")
+                if cost.copy:
+                    residencies.append("per_use")
+                found += [(Storage(layout, stored, residency), cost) for residency in residencies]
+            self.cost_model.memo[key] = found
+        return self.cost_model.memo[key]  # type: ignore[return-value]
+
+    def decisions(
+        self,
+        choice: Sequence[int],
+        storages: Mapping[Weight, Storage],
+        fates: Mapping[Place, ActivationPolicy],
+    ) -> Decisions:
+        """Unfold one option per group, and one storage per weight, over the whole graph."""
+        factored, graph, mesh = self.factored, self.graph, self.cost_model.mesh
+        parameters = {
+            name: storage for weight, storage in storages.items() for name in weight.names
+        }
+        for name, value in graph.parameters.items():
+            if name not in parameters:
+                atoms, shape = (
+                    factored.atoms[value],
+                    list(map(self.cost_model.number, graph.types[value].shape)),
+                )
+                stored = stored_mapping(atoms, atoms.replicated, real_axes(mesh), shape, mesh)
+                unused = Storage(atoms.replicated, stored or ((),) * len(shape), "per_use")
+                parameters[name] = self._fixed.parameters[name] if self._fixed else unused
+        data_axes = self.data_options[choice[DATA]]
+        layouts, strategies = source_layouts(factored, data_axes, parameters), []
+        for index, node in enumerate(graph.nodes):
+            if index in self.original:
+                first = self.original[index]
+                strategy = self.strategies[first][choice[self.group_of[first]]]
+                if strategy.signature is not factored.signatures[index]:
+                    strategy = factored.signatures[index].strategy(dict(enumerate(strategy.splits)))
+            else:
+                strategy = (
+                    self._fixed.strategies[index]
+                    if self._fixed
+                    else followed(factored, index, layouts)
+                )
+            strategies.append(strategy)
+            for value, layout in zip(node.outputs, strategy.outputs, strict=True):
+                layouts.setdefault(value, layout)
+        return Decisions(
+            factored, mesh, data_axes, self.micro_batches, strategies, parameters, fates
+        )

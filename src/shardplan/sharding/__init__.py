@@ -1,0 +1,1 @@
+"""Layouts, sharding rules, and the strategies and collectives that follow from them."""

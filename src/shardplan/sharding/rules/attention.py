@@ -1,0 +1,66 @@
+"""Attention, with masks and grouped heads."""
+
+from dataclasses import replace
+from typing import Any
+
+from shardplan.ir.graph import Named, Op
+from shardplan.ir.sizes import quotient
+from shardplan.sharding.registry import register
+from shardplan.sharding.rule import Call, Rule, Shard, Term, rule
+from shardplan.sharding.rules.terms import skipped_when_empty
+
+
+@register("scaled_dot_product_attention")
+def attention(op: Op) -> Rule | None:
+    query, key, value = (op.shape(name) for name in ("query", "key", "value"))
+    if not op.args["enable_gqa"] or query[-3] == key[-3] == value[-3]:
+        heads = ["heads"] * all(len(shape) > 3 for shape in (query, key, value))
+        found = _rule(op, heads, heads)
+        # Given empty keys, the kernel does not broadcast the queries to them.
+        return found if query[:-1] == op.outputs[0].shape[:-1] else skipped_when_empty(op, found)
+    if key[-3] != value[-3] or quotient(query[-3], key[-3]) is None:
+        return None
+    if key[-3] == 1:
+        return _rule(op, ["heads"], ["_"])
+    # With fewer key heads than ranks, each rank takes some query heads and picks their keys.
+    return replace(_rule(op, [("kv", "group")], ["kv"]), fallback=("kv", _rule(op, ["h"], ["_"])))
+
+
+def _rule(op: Op, query_heads: Term, key_heads: Term) -> Rule:
+    causal = op.args["is_causal"]
+
+    def own_part(shard: Shard) -> Call:
+        args: dict[str, Any] = dict(op.args)
+        if shard.is_split("h"):
+            del args["enable_gqa"]
+            args.update(
+                start=shard.start("h"), group=quotient(*(op.shape(x)[-3] for x in ("query", "key")))
+            )
+        if not (causal and shard.is_split("q")):
+            return "shardplan.attend_with_heads" if shard.is_split("h") else op.name, args
+        del args["attn_mask"], args["is_causal"]
+        length, axes = shard.cut("q")
+        order = op.outputs[0].order or tuple(range(len(op.outputs[0].shape)))
+        args.update(ranks=Named("ranks"), axes=axes, length=length, order=order)
+        return "shardplan.attend_with_mirror", args
+
+    query = ["...", *query_heads, "_" if causal and not _is_plain_causal(op) else "q", "_"]
+    key = ["...", *key_heads, "_", "_"]
+    mask_rank = len(op.shape("attn_mask")) if op.is_tensor("attn_mask") else 0
+    mask = query if mask_rank >= len(query) - 1 else query[len(query) - mask_rank :]
+    found = rule(
+        op,
+        ([query, key, key, mask], [query]),
+        contiguous=["h", *["q"] * causal],
+        rewrite=own_part,
+        heavy=True,
+    )
+    heads = tuple(name for name in ("heads", "kv", "group", "h") if name in found.sizes)
+    return replace(found, heads=heads, queries="q", exchanged="q" if causal else None)
+
+
+def _is_plain_causal(op: Op) -> bool:
+    """Whether each query sees exactly the keys up to its own position."""
+    query, key = op.shape("query"), op.shape("key")
+    is_broadcast = query[:-1] != op.outputs[0].shape[:-1]
+    return query[-2] == key[-2] and not op.is_tensor("attn_mask") and not is_broadcast
