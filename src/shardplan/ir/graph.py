@@ -64,9 +64,7 @@ class Op:
 
     @property
     def kind(self) -> str:
-        """`linear` for `aten.linear.default`."""
-        parts = self.name.split(".")
-        return parts[-1] if self.is_function else parts[1]
+        return op_kind(self.name)
 
     @property
     def is_function(self) -> bool:
@@ -180,6 +178,12 @@ class Graph:
         for name, bound in self.bounds.items():
             complete[name] = evaluate(bound, complete)
         return complete
+
+
+def op_kind(name: str) -> str:
+    """`linear` for `aten.linear.default`, and the class's name for a user's `autograd.Function`."""
+    parts = name.split(".")
+    return parts[-1] if parts[0] == "function" else parts[1]
 
 
 def map_arguments(argument: Any, function: Callable[[Any], Any]) -> Any:

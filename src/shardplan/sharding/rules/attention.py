@@ -10,7 +10,7 @@ from shardplan.sharding.rule import Call, Rule, Shard, Term, rule
 from shardplan.sharding.rules.terms import skipped_when_empty
 
 
-@register("scaled_dot_product_attention")
+@register("scaled_dot_product_attention", traits=["attention"])
 def attention(op: Op) -> Rule | None:
     query, key, value = (op.shape(name) for name in ("query", "key", "value"))
     if not op.args["enable_gqa"] or query[-3] == key[-3] == value[-3]:

@@ -9,7 +9,7 @@ from shardplan.sharding.rule import Call, Rule, Shard, rule, with_arguments
 _UP_COLUMNS = {"single": "f", "halves": "(two f)", "interleaved": "(f two)", None: "_"}
 
 
-@register("shardplan.experts")
+@register("shardplan.experts", traits=["experts"])
 def experts(op: Op) -> Rule:
     """Tokens and the experts' width split as in any MLP. An axis that splits the tokens may split
     the experts too, and each token then travels to its experts."""

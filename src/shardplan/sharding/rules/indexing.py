@@ -7,7 +7,7 @@ from shardplan.sharding.rule import Call, Rule, Shard, replicated, rule
 from shardplan.sharding.rules.terms import named_dims, normalised, whole_dims
 
 
-@register("embedding")
+@register("embedding", traits=["lookup", "vocabulary"])
 def embedding(op: Op) -> Rule:
     if op.args["scale_grad_by_freq"]:
         # The gradient is divided by how often each index occurs among all of them.

@@ -62,7 +62,7 @@ def by_class(op: Op) -> Rule:
     return _loss(op, [scores, target, ["_"]], samples)
 
 
-@register("shardplan.class_terms")
+@register("shardplan.class_terms", traits=["fusible", "reducing"])
 def class_terms(op: Op) -> Rule:
     rows = named_dims(op.inputs[1])
     return rule(
@@ -74,7 +74,7 @@ def class_terms(op: Op) -> Rule:
     )
 
 
-@register("shardplan.head_terms")
+@register("shardplan.head_terms", traits=["chunked", "vocabulary"])
 def head_terms(op: Op) -> Rule:
     rows = named_dims(op.inputs[2])
     return rule(

@@ -7,12 +7,14 @@ from shardplan.sharding.rule import Call, Rule, Shard, rule, with_arguments
 from shardplan.sharding.rules.terms import along, along_last, named_dims
 
 
-@register("layer_norm", "rms_norm", "native_layer_norm")
+@register("layer_norm", "rms_norm", traits=["fusible", "reducing"])
+@register("native_layer_norm")
 def over_trailing_dims(op: Op) -> Rule:
     return along_last(op, len(op.args["normalized_shape"]))
 
 
-@register("softmax", "log_softmax", "_safe_softmax", "special_softmax", "special_log_softmax")
+@register("softmax", "log_softmax", traits=["fusible", "reducing"])
+@register("_safe_softmax", "special_softmax", "special_log_softmax")
 def over_one_dim(op: Op) -> Rule:
     return along(op, op.args["dim"])
 
@@ -26,7 +28,7 @@ def of_each_slice(op: Op) -> Rule:
     return along(op, [dim for dim in range(len(names)) if dim not in kept])
 
 
-@register("group_norm")
+@register("group_norm", traits=["fusible", "reducing"])
 def group_norm(op: Op) -> Rule:
     channels = ("g", "c")
     source = ["n", channels, *"_" * (len(op.inputs[0].shape) - 2)]

@@ -1,7 +1,7 @@
 """Ops that work on each element by itself, with broadcasting."""
 
 from shardplan.ir.graph import Op
-from shardplan.sharding.registry import register
+from shardplan.sharding.registry import add_traits, register
 from shardplan.sharding.rule import Rule, Term, rule
 from shardplan.sharding.rules.terms import along, named_dims, normalised, skipped_when_empty
 
@@ -49,6 +49,18 @@ _RANDOM = """
     normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal_functional
     poisson random rrelu uniform
 """
+# Random ops are not fused, so that they draw what they would in an eager run.
+_FUSIBLE = """
+    __and__ __or__ abs add addcdiv addcmul alias bitwise_and bitwise_not bitwise_or celu clamp
+    clamp_max clamp_min clip cos detach div elu eq erf erfc exp expm1 ge gelu gt hardsigmoid
+    hardswish hardtanh le leaky_relu lerp log log1p logical_and logical_not logical_or lt
+    masked_fill maximum minimum mish mul ne neg pow reciprocal relu relu6 rsqrt rsub selu sigmoid
+    silu sin softplus sqrt square sub tanh where.self where.Scalar where.ScalarOther
+    where.ScalarSelf
+"""
+add_traits(*_FUSIBLE.split(), traits=["fusible"])
+add_traits("clone", "contiguous", traits=["fusible", "copy"])
+add_traits("to", "_to_copy", traits=["fusible", "copy", "cast"])
 
 
 @register(*f"{_ARITHMETIC} {_TRANSCENDENTAL} {_LOGIC} {_ACTIVATIONS}".split())
@@ -76,7 +88,7 @@ def prelu(op: Op) -> Rule:
     return rule(op, ([source, slope], [source]))
 
 
-@register("glu")
+@register("glu", traits=["fusible"])
 def gated(op: Op) -> Rule:
     result = named_dims(op.outputs[0])
     (dim,) = normalised(op.args["dim"], len(result))

@@ -2,7 +2,7 @@
 
 from shardplan.ir.graph import Op
 from shardplan.ir.sizes import product
-from shardplan.sharding.registry import register
+from shardplan.sharding.registry import add_traits, register
 from shardplan.sharding.rule import Call, Reduction, Rewrite, Rule, Shard, Term, replicated, rule
 from shardplan.sharding.rules.terms import (
     along,
@@ -42,19 +42,24 @@ def _where_reduced_dims_are_split(op: Op, kernel: str, **args: object) -> Rewrit
     return rewrite
 
 
-@register("sum", "nansum", "count_nonzero")
+@register("sum", traits=["fusible", "reducing"])
+@register("nansum", "count_nonzero")
 def total(op: Op) -> Rule:
     return rule(op, _terms(op, partial=op.outputs[0].dtype != "bool"))
 
 
-@register("mean")
+add_traits("shardplan.share_of_mean", traits=["fusible"])
+
+
+@register("mean", traits=["fusible", "reducing"])
 def mean(op: Op) -> Rule:
     count = product(op.inputs[0].shape[dim] for dim in reduced_dims(op))
     share = _where_reduced_dims_are_split(op, "share_of_mean", dtype=op.args["dtype"], count=count)
     return rule(op, _terms(op, partial=True), rewrite=share)
 
 
-@register("amax", "amin", "max.default", "min.default")
+@register("amax", "amin", traits=["fusible", "reducing"])
+@register("max.default", "min.default")
 def extreme(op: Op) -> Rule:
     """No rank knows how many others tie with it, so only a value without a gradient is partial."""
     reduction: Reduction = "max" if "max" in op.kind else "min"
@@ -74,7 +79,8 @@ def truth(op: Op) -> Rule:
     return rule(op, _terms(op, partial=True), reduction="max" if op.kind == "any" else "min")
 
 
-@register("logsumexp", "special_logsumexp")
+@register("logsumexp", traits=["fusible", "reducing"])
+@register("special_logsumexp")
 def logsumexp(op: Op) -> Rule:
     partial = "float" in op.inputs[0].dtype
     share = _where_reduced_dims_are_split(op, "share_of_logsumexp")
@@ -82,8 +88,9 @@ def logsumexp(op: Op) -> Rule:
 
 
 @register("argmax", "argmin", "max.dim", "min.dim", "aminmax", "prod", "nanmean")
-@register("median", "nanmedian", "mode", "kthvalue", "var", "std", "var_mean", "std_mean")
-@register("norm", "linalg_vector_norm", "linalg_norm", "linalg_matrix_norm")
+@register("median", "nanmedian", "mode", "kthvalue", "std", "var_mean", "std_mean")
+@register("var", "linalg_vector_norm", traits=["fusible", "reducing"])
+@register("norm", "linalg_norm", "linalg_matrix_norm")
 def over_whole_dims(op: Op) -> Rule:
     return rule(op, _terms(op, partial=False))
 

@@ -10,8 +10,12 @@ from shardplan.sharding.rule import Call, Rule, Shard, replicated, rule
 from shardplan.sharding.rules.terms import along_last, named_dims
 
 
-@register("reshape", "view.default", "view_copy.default", "_unsafe_view", "ravel")
-@register("flatten", "unflatten", "squeeze", "squeeze_copy")
+@register("reshape", traits=["fusible", "view_or_copy", "copy"])
+@register("flatten", traits=["fusible", "view_or_copy"])
+@register("ravel", traits=["view_or_copy"])
+@register("view.default", "_unsafe_view", traits=["fusible", "strict_view"])
+@register("unflatten", "squeeze", traits=["fusible"])
+@register("view_copy.default", "squeeze_copy")
 @register("atleast_1d.default", "atleast_2d.default", "atleast_3d.default")
 def reshape(op: Op) -> Rule:
     if 0 in op.inputs[0].shape:
@@ -67,7 +71,8 @@ def _until_aligned(source: _Walk, result: _Walk) -> list[str]:
     return names
 
 
-@register("unsqueeze", "unsqueeze_copy")
+@register("unsqueeze", traits=["fusible"])
+@register("unsqueeze_copy")
 def unsqueeze(op: Op) -> Rule:
     source = named_dims(op.inputs[0])
     at = op.args["dim"] % (len(source) + 1)

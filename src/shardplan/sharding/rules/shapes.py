@@ -16,8 +16,9 @@ from shardplan.sharding.rules.terms import (
 _REVERSING = ("t", "t_copy", "numpy_T", "matrix_H")
 
 
-@register("permute", "permute_copy", "movedim", "moveaxis", *_REVERSING)
-@register("transpose", "transpose_copy", "swapaxes", "swapdims", "mT", "mH", "adjoint")
+@register("permute", "transpose", "t", traits=["fusible"])
+@register("permute_copy", "movedim", "moveaxis", *_REVERSING)
+@register("transpose_copy", "swapaxes", "swapdims", "mT", "mH", "adjoint")
 def permute(op: Op) -> Rule:
     source = named_dims(op.inputs[0])
     return rule(op, ([source], [[source[dim] for dim in permutation(op)]]))
@@ -41,14 +42,16 @@ def permutation(op: Op) -> list[int]:
     return order
 
 
-@register("expand", "expand_copy", "broadcast_to")
+@register("expand", traits=["fusible"])
+@register("expand_copy", "broadcast_to")
 def expand(op: Op) -> Rule:
     return rule(
         op, "... -> ...", rewrite=lambda shard: with_arguments(op, size=shard.output_shape())
     )
 
 
-@register("repeat", "tile")
+@register("repeat", traits=["copy"])
+@register("tile")
 def repeat(op: Op) -> Rule:
     """Each dim of the result is its copies times the source's dim, and either may be split."""
     names, argument = named_dims(op.outputs[0]), "repeats" if op.kind == "repeat" else "dims"
@@ -66,7 +69,7 @@ def repeat(op: Op) -> Rule:
     return rule(op, terms, sizes=sizes, rewrite=with_own_copies)
 
 
-@register("repeat_interleave.self_int")
+@register("repeat_interleave.self_int", traits=["copy"])
 def repeat_each(op: Op) -> Rule:
     source = named_dims(op.inputs[0])
     if not source or 0 in op.outputs[0].shape:
@@ -91,8 +94,8 @@ def repeat_by_counts(op: Op) -> Rule:
     return rule(op, ([source, whole_dims(op.inputs[1])], [source]))
 
 
-@register("slice", "narrow.default", "narrow_copy", "slice_scatter")
-@register("split_with_sizes", "split_with_sizes_copy")
+@register("slice", "narrow.default", "split_with_sizes", traits=["fusible"])
+@register("narrow_copy", "slice_scatter", "split_with_sizes_copy")
 @register("tensor_split.sections", "tensor_split.indices")
 def cut(op: Op) -> Rule:
     return along(op, op.args["dim"])
@@ -103,14 +106,16 @@ def cut_by_name(op: Op) -> Rule:
     return along(op, min("vhd".index(op.kind[0]), len(op.shape("self")) - 1))
 
 
-@register("cat", "concat", "concatenate")
+@register("cat", traits=["fusible"])
+@register("concat", "concatenate")
 def join(op: Op) -> Rule:
     result = named_dims(op.outputs[0], whole=[op.args["dim"]])
     # An empty vector may be joined to tensors of any rank.
     return rule(op, ([["_"] if t.shape == (0,) else result for t in op.inputs], [result]))
 
 
-@register("split", "chunk", "unsafe_split", "unsafe_chunk")
+@register("split", "chunk", traits=["fusible"])
+@register("unsafe_split", "unsafe_chunk")
 def split(op: Op) -> Rule:
     """Equal parts can be split within each part, as the heads of a fused QKV projection are."""
     source = op.inputs[0]
@@ -134,7 +139,8 @@ def split(op: Op) -> Rule:
     )
 
 
-@register("select", "unbind", "unbind_copy", "select_scatter")
+@register("select", "unbind", traits=["fusible"])
+@register("unbind_copy", "select_scatter")
 def select(op: Op) -> Rule:
     source = named_dims(op.inputs[0], whole=[op.args["dim"]])
     item = [name for name in source if name != "_"]
@@ -142,13 +148,14 @@ def select(op: Op) -> Rule:
     return rule(op, ([source, item], results))
 
 
-@register("stack")
+@register("stack", traits=["fusible"])
 def stack(op: Op) -> Rule:
     result = named_dims(op.outputs[0], whole=[op.args["dim"]])
     return rule(op, ([[name for name in result if name != "_"]] * len(op.inputs), [result]))
 
 
-@register("pad", "constant_pad_nd")
+@register("constant_pad_nd", traits=["fusible"])
+@register("pad")
 def pad(op: Op) -> Rule:
     amounts = op.args["pad"]
     if op.args.get("mode", "constant") != "constant":
