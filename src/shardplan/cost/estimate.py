@@ -26,9 +26,9 @@ from shardplan.plan.model import (
 from shardplan.plan.names import compress_ranges, family
 from shardplan.plan.versions import COST_MODEL
 from shardplan.program.buckets import Bucket
-from shardplan.program.chunking import HEAD_TERMS
 from shardplan.program.decisions import Decisions
 from shardplan.program.groups import groups_used
+from shardplan.sharding.registry import has_trait
 
 
 def estimate(simulation: Simulation, cost_model: CostModel) -> Estimate:
@@ -45,7 +45,7 @@ def estimate(simulation: Simulation, cost_model: CostModel) -> Estimate:
     )
     whole = [cost_model.op(factored.signatures[i].strategy({})) for i in factored.training_nodes]
     # A chunked head makes its logits again inside its backward.
-    heads = [s for s in factored.signatures if s.op.name == HEAD_TERMS]
+    heads = [s for s in factored.signatures if has_trait(s.op, "chunked")]
     again = count * sum(int(cost_model.op(head.strategy({})).forward.flops) for head in heads)
     replays, busiest = simulation.replays, simulation.busiest
     recomputed = math.prod(decisions.mesh) * sum(each.recomputed_flops for each in replays)

@@ -8,9 +8,10 @@ from typing import Any
 from shardplan.cost.model import Cost, CostModel, Work
 from shardplan.ir.graph import Op
 from shardplan.program.decisions import THE_OP
-from shardplan.program.fusion import REDUCTIONS, Fused, op_of, runs_in
+from shardplan.program.fusion import Fused, op_of, runs_in
 from shardplan.program.lower import Body, Compute, Instruction
 from shardplan.sharding.factored import Factored
+from shardplan.sharding.registry import has_trait
 from shardplan.sharding.signature import Strategy
 
 
@@ -82,7 +83,7 @@ class FusingCostModel(CostModel):
         read_again = sum(outputs) + sum(size[t] for t in run.inputs if t in needed)
         # A reduction ends a loop: backward then goes over its data twice, and Inductor may keep
         # one intermediate between the loops.
-        reduces = any(op_of(member).kind in REDUCTIONS for member in run.members)
+        reduces = any(has_trait(op_of(member), "reducing") for member in run.members)
         scratch = max(cost.output_bytes for cost in costs) * reduces
 
         def work(traffic: int, made: int, eager: list[Work]) -> Work:

@@ -30,11 +30,11 @@ from shardplan.sharding.kernels.calls import Objects, call, tensors_in
 from shardplan.sharding.kernels.exchange import Counts, Peers
 from shardplan.sharding.layout import Axes, part
 from shardplan.sharding.position import Position
+from shardplan.sharding.registry import has_trait
 from shardplan.sharding.signature import Strategy
 from shardplan.trace.inputs import dtype_name
 
 _PRIMES = [n for n in range(37, 400) if all(n % d for d in range(2, 20))]
-_RESHAPES = ("reshape", "reshape_as", "flatten", "ravel")
 _NO_KERNEL = ("empty", "new_empty", "detach", "_assert", "lift_fresh", "_unsafe_view")
 
 
@@ -62,14 +62,14 @@ class Probe:
         shapes = [[evaluate(n, scope) for n in a.local_shape(layout)] for a, layout in layouts]
         name, args = strategy.call
         # A prime cannot be cut into chunks, so one chunk is measured and then scaled.
-        chunks = args["chunks"] if op.kind == "head_terms" else 1
+        chunks = args["chunks"] if has_trait(op, "chunked") else 1
         args = {**args, "chunks": 1} if chunks > 1 else args
         log = _Log(primes, self._backend, Position.of_rank(tuple(mesh), 0))
         objects = ChainMap({"ranks": log}, self._objects)  # type: ignore[arg-type]
         try:
             with self._mode, torch.enable_grad():
                 # A view of a tensor with gaps has gaps, so this one had to be copied.
-                is_copied = op.kind in _RESHAPES and op.outputs[0].dense
+                is_copied = has_trait(op, "view_or_copy") and op.outputs[0].dense
                 given = zip(op.inputs, shapes, strict=False)
                 inputs = [_fake(kind, shape, is_copied) for kind, shape in given]
                 profile = log.run(

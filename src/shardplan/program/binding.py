@@ -25,6 +25,7 @@ from shardplan.program.derive import derived_strategy
 from shardplan.program.outline import outline, training_outline
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Atoms, Axes, Layout, Mesh
+from shardplan.sharding.registry import has_trait
 from shardplan.sharding.signature import Signature, Strategy
 from shardplan.trace.result import Trace
 
@@ -86,7 +87,7 @@ def _role(decisions: Decisions, value: int, layout: Layout) -> str:
         pairs = zip(signature.inputs[slot], layout.splits, strict=True)
         summed = {factor in signature.summed for factor, axes in pairs if axes}
         if signature.rule.heavy and summed == {True}:
-            by_token = signature.op.kind in ("embedding", "head_terms")
+            by_token = has_trait(signature.op, "vocabulary")
             return "vocabulary-parallel" if by_token else "row-parallel"
         if signature.rule.heavy and summed == {False}:
             return "column-parallel"

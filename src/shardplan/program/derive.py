@@ -6,6 +6,7 @@ from shardplan.ir.graph import Node
 from shardplan.program.decisions import THE_OP, ActivationPolicy, Decisions, Place, followed
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Axes, Layout, Mesh
+from shardplan.sharding.registry import has_trait
 from shardplan.sharding.signature import Strategy
 
 
@@ -82,5 +83,4 @@ def _widens(node: Node) -> bool:
 
 
 def _is_copy(node: Node) -> bool:
-    copies = ("to", "_to_copy", "clone", "contiguous", "reshape", "repeat", "repeat_interleave")
-    return len(node.inputs) == 1 and node.op.kind in copies
+    return len(node.inputs) == 1 and has_trait(node.op, "copy")

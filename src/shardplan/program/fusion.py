@@ -11,26 +11,8 @@ from weakref import WeakKeyDictionary
 from shardplan.ir.graph import Op
 from shardplan.program.decisions import ActivationPolicy, Place
 from shardplan.program.lower import Body, Compute, Instruction
+from shardplan.sharding.registry import has_trait
 
-# What Inductor writes its own loops for. Matmuls and attention stay library calls under it too.
-# Random ops stay out, so that they draw what they would in an eager run.
-_BY_ELEMENT = """
-    __and__ __or__ _to_copy abs add addcdiv addcmul bitwise_and bitwise_not bitwise_or celu clamp
-    clamp_max clamp_min clip clone contiguous cos div elu eq erf erfc exp expm1 ge gelu glu gt
-    hardsigmoid hardswish hardtanh le leaky_relu lerp log log1p logical_and logical_not logical_or
-    lt masked_fill maximum minimum mish mul ne neg pow reciprocal relu relu6 rsqrt rsub selu sigmoid
-    silu sin softplus sqrt square sub tanh to type_as where cat stack constant_pad_nd
-"""
-_VIEWS = """
-    _unsafe_view alias chunk detach expand flatten narrow permute reshape select slice split
-    split_with_sizes squeeze t transpose unbind unflatten unsqueeze view
-"""
-_REDUCING = """
-    amax amin group_norm layer_norm linalg_vector_norm log_softmax logsumexp mean rms_norm softmax
-    sum var class_terms share_of_mean
-"""
-REDUCTIONS = frozenset(_REDUCING.split())
-_FUSIBLE = REDUCTIONS | {*_BY_ELEMENT.split(), *_VIEWS.split()}
 _DTYPES = {"bfloat16", "float16", "float32", "float64", "bool", "int32", "int64"}
 
 
@@ -91,12 +73,10 @@ def op_of(instruction: Compute) -> Op:
 
 
 def _is_fusible(instruction: Compute) -> bool:
-    op, (namespace, kind, *overload) = op_of(instruction), instruction.strategy.call[0].split(".")
+    op, (kernel, _) = op_of(instruction), instruction.strategy.call
     return (
-        namespace in ("aten", "shardplan")
-        and kind in _FUSIBLE
+        has_trait(kernel, "fusible")
         and not instruction.scaled
-        and (kind, *overload) not in {("view", "dtype"), ("where", "default")}
         and all(tensor.dtype in _DTYPES for tensor in op.inputs + op.outputs)
     )
 

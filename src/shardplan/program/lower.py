@@ -12,6 +12,7 @@ from shardplan.program.decisions import THE_OP, ActivationPolicy, Decisions, Pla
 from shardplan.program.outline import Outline, legs_of, outline
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Atoms, Layout
+from shardplan.sharding.registry import has_trait
 from shardplan.sharding.reshard import Step, reshard_steps
 from shardplan.sharding.signature import Strategy
 
@@ -224,6 +225,6 @@ def _stage_nearest(unused: str, homes: Mapping[str, list[int]], stages: int) -> 
 
 
 def _is_embedding(instruction: Instruction) -> bool:
-    return (
-        isinstance(instruction, Compute) and instruction.strategy.signature.op.kind == "embedding"
+    return isinstance(instruction, Compute) and has_trait(
+        instruction.strategy.signature.op, "lookup"
     )

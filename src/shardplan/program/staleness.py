@@ -9,6 +9,7 @@ from shardplan.plan import Plan
 from shardplan.plan.model import Parameter
 from shardplan.plan.names import Lookup, family
 from shardplan.plan.versions import TRACE_VERSION
+from shardplan.sharding.registry import has_trait
 
 
 def first_difference(plan: Plan, graph: Graph) -> str | None:
@@ -78,7 +79,7 @@ def _difference_in_structure(plan: Plan, graph: Graph) -> str | None:
     activations = graph.descendants(graph.parameters.values())
     for node in graph.nodes:
         is_new = planned.get(node.module) is None and family(node.module) not in replaced
-        computes = not node.op.view and node.op.kind not in ("to", "_to_copy")
+        computes = not node.op.view and not has_trait(node.op, "cast")
         if is_new and computes and node.outputs[0] in activations:
             return f"module {node.module!r} is not in the plan"
     near_a_change = {family(name) for module in changed for name in (module, _parent(module))}

@@ -10,6 +10,7 @@ from shardplan.ir.sizes import Sizes, evaluate, product
 from shardplan.search.problem import Problem, divisors
 from shardplan.search.recipes import Roles, recipe_decisions
 from shardplan.sharding.layout import Mesh, group_size, real_axes, smallest_part
+from shardplan.sharding.registry import has_trait
 from shardplan.sharding.signature import Strategy
 
 _LONG_SEQUENCE = 16_384
@@ -62,7 +63,7 @@ def _with_context(problem: Problem) -> dict[str, list[dict[str, int]]]:
 
 def _with_experts(problem: Problem) -> dict[str, list[dict[str, int]]]:
     cluster = problem.config.cluster
-    layers = {node.op for node in problem.graph.nodes if node.op.name == "shardplan.experts"}
+    layers = {node.op for node in problem.graph.nodes if has_trait(node.op, "experts")}
     most = math.gcd(cluster.devices, *(evaluate(op.shape("up")[0], {}) for op in layers))
     if not layers or most == 1:
         return {}

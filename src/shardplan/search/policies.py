@@ -9,6 +9,7 @@ from shardplan.program.decisions import THE_OP, ActivationPolicy, Decisions, Pla
 from shardplan.program.lower import Body, Compute, Instruction, Stage, lower
 from shardplan.program.outline import training_outline
 from shardplan.sharding.factored import Factored
+from shardplan.sharding.registry import has_trait
 
 
 def block_kinds(factored: Factored) -> set[int]:
@@ -28,7 +29,7 @@ def always_kept(factored: Factored, policy: str) -> set[int]:
             kept.add(graph.producers.get(value, -1))
         if policy == "selective":
             heavy = [index for index in each.nodes if factored.signatures[index].rule.heavy]
-            attention = [index for index in heavy if "attention" in graph.nodes[index].op.kind]
+            attention = [index for index in heavy if has_trait(graph.nodes[index].op, "attention")]
             kept.update(attention, [index for index in heavy if index not in attention][::2])
     return kept
 

@@ -16,6 +16,7 @@ from shardplan.plan.model import Residency
 from shardplan.program.decisions import Decisions, Storage, source_layouts, stored_mapping
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Axes, Layout, Mesh, group_size, real_axes, smallest_part
+from shardplan.sharding.registry import has_trait
 from shardplan.sharding.signature import Signature, Strategy
 
 _RESIDENCY: dict[int, Residency] = {1: "accumulated", 2: "held", 3: "per_use"}
@@ -207,7 +208,7 @@ class _Cook:
             own, value = signature.inputs[slot], self.graph.nodes[index].inputs[slot]
             if arriving.get(axis, -1) in own:
                 return arriving[axis]
-            lookup = signature.op.kind in ("embedding", "head_terms")
+            lookup = has_trait(signature.op, "vocabulary")
             choices = [f for f in usable if f in own and (f in signature.summed) == lookup]
             return min(
                 choices if rows is not None else (),

@@ -26,6 +26,7 @@ from shardplan.program.lower import outline
 from shardplan.program.random_decisions import Requirements
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Axes, Layout, group_size, real_axes
+from shardplan.sharding.registry import has_trait
 from shardplan.sharding.signature import Strategy
 
 FIXED, DATA = 0, 1
@@ -285,7 +286,7 @@ class Space:
                 layouts = [self._fixed.parameters[name].layout] if self._fixed else layouts
                 span = kind_of[index].nodes[-1] - index
                 local = readers[-1][0] - readers[0][0] <= span and any(
-                    self.graph.nodes[reader].op.kind != "embedding" for reader, _ in readers
+                    not has_trait(self.graph.nodes[reader].op, "lookup") for reader, _ in readers
                 )
                 weights[index, slot] = Weight(
                     value, [], Varying(self.group_of[index], layouts), local

@@ -28,10 +28,9 @@ from shardplan.sharding.kernels.calls import (
     tensors_in,
 )
 from shardplan.sharding.layout import real_axes
+from shardplan.sharding.registry import has_trait
 
 _BASICS = {"math": math, "torch": torch, "tensors_in": tensors_in, "inf": math.inf, "nan": math.nan}
-# A compiled backward is given stand-ins for some inputs, whose strides may not allow a view.
-_AS_RESHAPE = ("aten.view.default", "aten._unsafe_view.default")
 _LISTINGS: Counter[str] = Counter()
 
 
@@ -161,7 +160,8 @@ class _Writer:
 
         for member in run.members:
             op, (operator, args) = op_of(member), member.strategy.call
-            if operator in _AS_RESHAPE:
+            if has_trait(operator, "strict_view"):
+                # A compiled backward gets placeholders for some inputs, with other strides.
                 operator, args = "aten.reshape.default", {**args, "shape": args["size"]}
             operands = [local[tensor] for tensor in member.inputs]
             function, arguments = self._call(operator, args, operands, leaf)
