@@ -135,7 +135,7 @@ def sharding_first(problem: Problem, plan) -> Iterator[float]:
         if first.best:
             second = Search(problem, {}, lambda _: None)
             second.offer(problem.price(first.best.decisions))
-            second.over_schedules([replace(first.best.decisions, fates={})])
+            second.over_schedules([replace(first.best.decisions, policies={})])
             if second.best.fits:
                 yield second.best.seconds
 

@@ -10,7 +10,7 @@ from pool import on_ranks
 from shardplan.errors import InputError
 from shardplan.jobs.steps import Trainer
 from shardplan.plan.model import Schedule
-from shardplan.program.actions import order
+from shardplan.program.checkpoints import execution_order
 from shardplan.report.sweep import sweep_table
 from shardplan.search.chain import Chain, Link, Mode
 from shardplan.search.sweep import sweep_memory
@@ -49,7 +49,7 @@ def scheduled(case, memory, bandwidth=0):
 def replayed(case, route, bandwidth=0):
     """Time and peak, tensor by tensor. A copy runs beside one operation, which waits for it."""
     x, count = case["x"], len(case["fwd_time"])
-    steps = list(order(range(count), route.checkpoints))
+    steps = list(execution_order(range(count), route.checkpoints))
     live, on_host, leaving = {("x", 0): x[0]}, {}, None
     clock = peak = 0
     for position, (kind, i) in enumerate(steps):
@@ -69,7 +69,11 @@ def replayed(case, route, bandwidth=0):
             if kind == "forward":
                 live["rest", i] = case["xbar"][i + 1] - x[i + 1]
             peak = max(peak, sum(live.values()) + case["fwd_tmp"][i])
-        if kind == "skim" and i and steps[position - 1] == ("skim", i - 1):
+        if (
+            kind == "checkpointed_forward"
+            and i
+            and steps[position - 1] == ("checkpointed_forward", i - 1)
+        ):
             next_use = next(step for step in steps[position + 1 :] if step[1] in (i - 1, i))
             if next_use[1] == i - 1:
                 del live["x", i]

@@ -7,7 +7,7 @@ from torch.distributed.pipelining import ScheduleInterleaved1F1B
 from zoo import DIRECTORY
 
 from shardplan.compat.torch_private import ScheduledStage
-from shardplan.cost.bubbles import LegTimes, finishing_times
+from shardplan.cost.bubbles import VirtualStageTimes, finishing_times
 from shardplan.errors import InputError
 from shardplan.jobs.dry_run import dry_run
 from shardplan.program.pipeline import passes
@@ -36,7 +36,7 @@ def test_even_stages_have_the_textbook_bubble(ranks, legs, count):
     seconds = {
         (turn, way): 2 - way for turn in ("first", "middle", "last") for way in (True, False)
     }
-    ends = finishing_times([LegTimes(seconds, {True: 0, False: 0})] * legs, ranks, count)
+    ends = finishing_times([VirtualStageTimes(seconds, {True: 0, False: 0})] * legs, ranks, count)
     assert max(ends) == pytest.approx(3 * (count * legs / ranks + ranks - 1))
 
 

@@ -28,7 +28,7 @@ def every_variant(problem):
             partly = [full[:number] for number in range(len(full) + 1)]
             for blocks in [*partly, policy_fates(plain, cost_model, "selective")]:
                 fates = {place: fate for block in blocks for place, fate in block.items()}
-                yield problem.price(replace(plain, fates=fates))
+                yield problem.price(replace(plain, policies=fates))
 
 
 @pytest.fixture(scope="module")

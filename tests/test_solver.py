@@ -115,7 +115,7 @@ def test_a_megatron_block_has_two_reductions_each_way(name, sequence_parallel):
     recipe = {"tp": 2, "sequence_parallel": sequence_parallel}
     problem = problem_for(on_mesh(name, (2,), recipe=recipe))
     plan = plan_for(problem.config)
-    block = lower(bind(plan, problem.factorings.on((2,)))).stages[2]
+    block = lower(bind(plan, problem.factorings.on((2,)))).segments[2]
     steps = [
         step.kind
         for each in block.body.instructions

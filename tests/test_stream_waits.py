@@ -54,7 +54,7 @@ def exercise(model, batch):
         optimizer.zero_grad()
     rows = {name: tensor[: model.data_shard.micro_batch_size] for name, tensor in batch.items()}
     # A forward pass whose backward never comes frees what is still on its way to the host.
-    with torch.set_grad_enabled(model._shardplan.ranks.stages == 1):
+    with torch.set_grad_enabled(model._shardplan.ranks.pipeline_degree == 1):
         model(**rows)
     return is_complete
 

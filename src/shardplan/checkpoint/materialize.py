@@ -130,7 +130,7 @@ def materialize(
             entry.original.data = values[name]
     forget_loaded_values(model)
     guard_state_dicts(model, absent.names, ranks)
-    if ranks.stages > 1:
+    if ranks.pipeline_degree > 1:
         clip_across_stages(model)
         note_tied_weights(model, ranks)
     return absent

@@ -17,7 +17,7 @@ from shardplan.compat.torch_private import shard_of, sharded_like
 from shardplan.errors import InputError
 from shardplan.runtime.model import ShardedModel
 from shardplan.runtime.optim.optimizers import check_optimizer
-from shardplan.runtime.optim.state_offload import is_offloaded, park
+from shardplan.runtime.optim.state_offload import is_offloaded, to_host
 from shardplan.trace.trees import map_tree, tree_leaves
 
 Description = dict[str, Any]
@@ -104,7 +104,7 @@ class PendingState:
                         tensor = torch.empty_like(parameter.detach(), dtype=dtype)
                     else:
                         tensor = torch.empty(shape, dtype=dtype, device=parameter.device)
-                state[key] = tensors[_key(self._index, name, key)] = park(parameter, tensor)
+                state[key] = tensors[_key(self._index, name, key)] = to_host(parameter, tensor)
         return tensors
 
     def load(self) -> None:

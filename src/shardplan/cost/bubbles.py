@@ -15,7 +15,7 @@ _ROUNDS = 4
 
 
 @dataclass
-class LegTimes:
+class VirtualStageTimes:
     """Seconds, by whether they are for the forward pass."""
 
     passes: dict[tuple[Turn, bool], float] = field(default_factory=dict)
@@ -34,7 +34,9 @@ def send_transfer(cost_model: CostModel, nbytes: int) -> Transfer:
     return Transfer("send", (), nbytes, seconds, int(cluster.nodes > 1))
 
 
-def finishing_times(legs: Sequence[LegTimes], ranks: int, micro_batches: int) -> list[float]:
+def finishing_times(
+    legs: Sequence[VirtualStageTimes], ranks: int, micro_batches: int
+) -> list[float]:
     """When each rank ends its last backward pass."""
     if micro_batches <= (_ROUNDS + 1) * ranks:
         return _played(legs, ranks, micro_batches)
@@ -43,7 +45,7 @@ def finishing_times(legs: Sequence[LegTimes], ranks: int, micro_batches: int) ->
     return [base + (later - base) * more for base, later in zip(short, long, strict=True)]
 
 
-def _played(legs: Sequence[LegTimes], ranks: int, count: int) -> list[float]:
+def _played(legs: Sequence[VirtualStageTimes], ranks: int, count: int) -> list[float]:
     """torch's 1F1B schedule waits for each send; its interleaved one sends in the background."""
     queues = [deque(passes(rank, ranks, len(legs), count)) for rank in range(ranks)]
     clocks, blocking = [0.0] * ranks, len(legs) == ranks

@@ -1,11 +1,11 @@
-"""What a stage's buckets of parameters hold and send."""
+"""What a segment's buckets of parameters hold and send."""
 
 from collections.abc import Sequence
 
 from shardplan.cost.model import CostModel
 from shardplan.cost.weights import WeightCost, weight_cost
 from shardplan.program.buckets import Bucket, buckets_of
-from shardplan.program.lower import Program, Stage
+from shardplan.program.lower import LoweredSegment, Program
 
 
 class BucketCost:
@@ -38,15 +38,17 @@ class BucketCost:
         )
 
 
-def bucket_costs(program: Program, stage: Stage, cost_model: CostModel) -> list[BucketCost]:
+def bucket_costs(
+    program: Program, segment: LoweredSegment, cost_model: CostModel
+) -> list[BucketCost]:
     decisions, graph = program.decisions, program.decisions.factored.graph
-    shared = tuple(graph.parameters[name] in stage.finished for name in stage.parameters)
-    slots = tuple(stage.inputs.index(graph.parameters[name]) for name in stage.parameters)
-    key = stage.body, shared, slots, *(decisions.parameters[name] for name in stage.parameters)
+    shared = tuple(graph.parameters[name] in segment.finished for name in segment.parameters)
+    slots = tuple(segment.inputs.index(graph.parameters[name]) for name in segment.parameters)
+    key = segment.body, shared, slots, *(decisions.parameters[name] for name in segment.parameters)
     if key not in cost_model.memo:
         costs = cost_model.memo[key] = []
-        for bucket in buckets_of(program, stage, cost_model.backend):
-            kinds = [graph.types[stage.inputs[member.slot]] for member in bucket.members]
+        for bucket in buckets_of(program, segment, cost_model.backend):
+            kinds = [graph.types[segment.inputs[member.slot]] for member in bucket.members]
             pairs = zip(kinds, bucket.members, strict=True)
             members = [weight_cost(cost_model, kind, m.atoms, m.storage) for kind, m in pairs]
             costs.append(BucketCost(bucket, members, cost_model))

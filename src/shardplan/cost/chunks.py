@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardplan.cost.profile import Amount, Kernel, Pass, Profile
+from shardplan.cost.profile import Amount, Kernel, PassProfile, Profile
 from shardplan.sharding.signature import Signature
 
 
@@ -19,8 +19,8 @@ def in_chunks(whole: Profile, signature: Signature, chunks: int) -> Profile:
         smaller = kernel._replace(traffic=traffic, gemm=gemm, flops=part(kernel.flops))
         return [kernel] if smaller == kernel else [smaller] * chunks
 
-    def chunked(run: Pass) -> Pass:
-        return Pass(
+    def chunked(run: PassProfile) -> PassProfile:
+        return PassProfile(
             tuple(each for kernel in run.kernels for each in kernels(kernel)),
             tuple(
                 each if classes.issuperset(each.factors) else part(each) for each in run.allocations

@@ -11,9 +11,9 @@ from typing import Literal
 
 from shardplan.cost.buckets import BucketCost, bucket_costs
 from shardplan.cost.model import CostModel, Transfer
-from shardplan.cost.stage import Block, Effort, stage_cost
-from shardplan.program.actions import Action, Leg
+from shardplan.cost.segment import Block, Effort, segment_cost
 from shardplan.program.lower import Program
+from shardplan.program.virtual_stages import SegmentRun, VirtualStage
 
 Turn = Literal["first", "middle", "last"]
 SpanKind = Literal["forward", "backward", "optimizer"]
@@ -24,7 +24,7 @@ MEMORY_KINDS = ("parameters", "gradients", "optimizer", "gathered", "activations
 class Span:
     """One action, or the optimizer's step. Whatever runs again counts as backward."""
 
-    stage: int
+    segment: int
     kind: SpanKind
     turn: Turn
     repeats: int
@@ -48,7 +48,7 @@ class _Carried:
     readers: int = 0
     """The values that show it and are yet to be read."""
     holders: int = 0
-    """The stages that need it for their backward."""
+    """The segments that need it for their backward."""
     place: Literal["here", "leaving", "staying", "host", "back"] = "here"
     counted: int = 0
 
@@ -64,7 +64,7 @@ class _Carried:
 class Flight:
     """One micro-batch in one leg."""
 
-    leg: Leg
+    leg: VirtualStage
     turn: Turn
     repeats: int
     """How many micro-batches it stands for."""
@@ -88,11 +88,13 @@ class Flight:
 
 
 class Device:
-    def __init__(self, program: Program, cost_model: CostModel, legs: Sequence[Leg]) -> None:
-        self._program, self._cost_model, self._stages = program, cost_model, program.stages
-        own = [k for leg in legs for k in leg.stages]
-        self._costs = {k: stage_cost(self._stages[k].body, cost_model) for k in own}
-        self._buckets = {k: bucket_costs(program, self._stages[k], cost_model) for k in own}
+    def __init__(
+        self, program: Program, cost_model: CostModel, legs: Sequence[VirtualStage]
+    ) -> None:
+        self._program, self._cost_model, self._segments = program, cost_model, program.segments
+        own = [k for leg in legs for k in leg.segments]
+        self._costs = {k: segment_cost(self._segments[k].body, cost_model) for k in own}
+        self._buckets = {k: bucket_costs(program, self._segments[k], cost_model) for k in own}
         self._regathered = {k: [b for b in self._buckets[k] if b.bucket.regathered] for k in own}
         self.memory = dict.fromkeys(MEMORY_KINDS, 0)
         self.spans: list[Span] = []
@@ -102,7 +104,7 @@ class Device:
         self._backlog = [0.0, 0.0]
         """Per link, all-reduces that nothing waits for until the last backward ends."""
         self._fetched: set[int] = set()
-        """The stages whose held weights are gathered."""
+        """The segments whose held weights are gathered."""
         self._leaving: list[_Carried] = []
         self._scattering: list[BucketCost] = []
         self._beside: list[Transfer] = []
@@ -121,8 +123,8 @@ class Device:
         return spans
 
     def backward(self, flight: Flight) -> list[Span]:
-        if flight.leg is self._program.legs[-1]:
-            flight.gradients = dict.fromkeys(self._stages[-1].outputs[:1], 1)
+        if flight.leg is self._program.virtual_stages[-1]:
+            flight.gradients = dict.fromkeys(self._segments[-1].outputs[:1], 1)
         else:
             sent = (value for value in flight.leg.sent if value in self._program.reaches_gradient)
             flight.gradients = {value: self.bytes_of(value) for value in sent}
@@ -161,17 +163,17 @@ class Device:
             self.transfers[transfer] += repeats
         return transfers
 
-    def _perform(self, flight: Flight, actions: Sequence[Action], kind: SpanKind) -> list[Span]:
+    def _perform(self, flight: Flight, actions: Sequence[SegmentRun], kind: SpanKind) -> list[Span]:
         start, due = len(self.spans), self._due(actions[0])
         for action, following in zip(actions, [*actions[1:], None], strict=True):
-            span = self.open(action.stage, kind, flight.turn, flight.repeats)
+            span = self.open(action.segment, kind, flight.turn, flight.repeats)
             # Gradients wait while weights are gathered, and while a checkpoint runs again.
             waiting = sum(flight.gradients.values())
             self.memory["temporary"] += waiting
             if action is actions[0]:
                 span.time_s = span.network_s = _seconds(self._start(due))
             if action.kind == "backward":
-                span.host_s = span.host_wait_s = self._prefetch(flight, action.stage)
+                span.host_s = span.host_wait_s = self._prefetch(flight, action.segment)
                 span.time_s += span.host_s
             self._receive(span, due)
             due = self._due(following) if following else []
@@ -179,26 +181,28 @@ class Device:
             host_s = self._host_s(sum(c.size for c in self._leaving if c.place == "leaving"))
             if following and following.kind == "backward" and not following.back_to_back:
                 # One stream carries the copies in both directions.
-                host_s += self._prefetch(flight, following.stage)
+                host_s += self._prefetch(flight, following.segment)
             if action.kind != "backward":
                 self._forward(flight, action, beside, host_s)
             self.memory["temporary"] -= waiting
             if action.kind == "backward":
-                self._backward(flight, action.stage, beside, host_s)
+                self._backward(flight, action.segment, beside, host_s)
         return self.spans[start:]
 
-    def _forward(self, flight: Flight, action: Action, beside: list[Transfer], host: float) -> None:
-        k, saves = action.stage, action.kind == "forward"
-        stage, cost, span = self._stages[k], self._costs[k], self.spans[-1]
+    def _forward(
+        self, flight: Flight, action: SegmentRun, beside: list[Transfer], host: float
+    ) -> None:
+        k, saves = action.segment, action.kind == "forward"
+        segment, cost, span = self._segments[k], self._costs[k], self.spans[-1]
         self._carry_weights(flight, k, flight.last and saves)
-        self.reach(activations=cost.forward_peak if saves else cost.skim_peak)
-        inputs = [flight.values.get(value) for value in stage.inputs]
+        self.reach(activations=cost.forward_peak if saves else cost.checkpointed_peak)
+        inputs = [flight.values.get(value) for value in segment.inputs]
         made: dict[Block, _Carried] = {}
-        for value, block in zip(stage.outputs, cost.outputs, strict=True):
+        for value, block in zip(segment.outputs, cost.outputs, strict=True):
             if block.slot is None and block not in made:
-                made[block] = _Carried(block.size, saves and block.fate == "offload")
+                made[block] = _Carried(block.size, saves and block.policy == "offload")
             shown = made[block] if block.slot is None else inputs[block.slot]
-            if shown and stage is not self._stages[-1]:
+            if shown and segment is not self._segments[-1]:
                 self._define(flight, value, shown)
         leaving = []
         if saves:
@@ -229,13 +233,13 @@ class Device:
             if not bucket.regathered and (for_the_last_time or bucket.residency == "per_use"):
                 self.memory["gathered"] -= each.copy
                 for member, weight in zip(bucket.members, each.members, strict=True):
-                    value = self._stages[k].inputs[member.slot]
+                    value = self._segments[k].inputs[member.slot]
                     self._define(flight, value, _Carried(weight.copy, kind="gathered"))
 
     def _backward(self, flight: Flight, k: int, beside: list[Transfer], host: float) -> None:
-        stage, cost, span = self._stages[k], self._costs[k], self.spans[-1]
+        segment, cost, span = self._segments[k], self._costs[k], self.spans[-1]
         gradients = flight.gradients
-        given = tuple(gradients.pop(value, 0) for value in stage.outputs)
+        given = tuple(gradients.pop(value, 0) for value in segment.outputs)
         if any(given):
             weights = tuple(
                 (member.slot, weight.copy)
@@ -246,7 +250,7 @@ class Device:
             working = cost.backward_peak(given, weights) - counted
             self.reach(temporary=working + sum(gradients.values()))
             for slot, size in cost.input_gradients.items():
-                gradients[stage.inputs[slot]] = size
+                gradients[segment.inputs[slot]] = size
         self.reach()
         for each in flight.held.pop(k):
             each.holders -= 1
@@ -299,8 +303,8 @@ class Device:
     def _host_s(self, size: int) -> float:
         return size / self._cost_model.config.cluster.host_bandwidth
 
-    def _due(self, action: Action) -> list[BucketCost]:
-        k = action.stage
+    def _due(self, action: SegmentRun) -> list[BucketCost]:
+        k = action.segment
         if action.kind == "backward":
             return [] if action.back_to_back else self._regathered[k]
         if k in self._fetched:
@@ -322,14 +326,14 @@ class Device:
             self._block(span, bucket.fetch_s, bucket.fetches)
 
     def _collect(self, flight: Flight, k: int) -> None:
-        """Copy a stage's gradients into their buckets, and start to reduce those that are due."""
+        """Copy a segment's gradients into their buckets, and start to reduce those that are due."""
         live = sum(flight.gradients.values())
         for each in self._buckets[k]:
             bucket = each.bucket
             if flight.first or bucket.reduces_every_time:
                 self.memory["gradients"] += each.unreduced
             raw = sum(
-                flight.gradients.pop(self._stages[k].inputs[m.slot], 0) for m in bucket.members
+                flight.gradients.pop(self._segments[k].inputs[m.slot], 0) for m in bucket.members
             )
             # In place, the raw gradients are themselves what is kept, unless they are cast.
             kept = raw if bucket.in_place and flight.first and raw == each.unreduced else 0

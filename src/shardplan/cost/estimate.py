@@ -10,8 +10,8 @@ from shardplan.cost.buckets import bucket_costs
 from shardplan.cost.communicators import communicator_bytes
 from shardplan.cost.device import Turn
 from shardplan.cost.model import Cost, CostModel, Transfer
+from shardplan.cost.segment import segment_cost
 from shardplan.cost.simulator import Simulation
-from shardplan.cost.stage import stage_cost
 from shardplan.cost.weights import WeightCost
 from shardplan.ir.segments import segment_name
 from shardplan.plan.model import (
@@ -47,7 +47,7 @@ def estimate(simulation: Simulation, cost_model: CostModel) -> Estimate:
     # A chunked head makes its logits again inside its backward.
     heads = [s for s in factored.signatures if has_trait(s.op, "chunked")]
     again = count * sum(int(cost_model.op(head.strategy({})).forward.flops) for head in heads)
-    replays, busiest = simulation.replays, simulation.busiest
+    replays, busiest = simulation.stages, simulation.busiest
     recomputed = math.prod(decisions.mesh) * sum(each.recomputed_flops for each in replays)
     collectives = _collectives(max(replays, key=lambda each: each.peak.peak).transfers)
     return Estimate(
@@ -92,9 +92,11 @@ def _ops_that(
 
 def _stages(simulation: Simulation) -> list[StageEstimate]:
     program, found = simulation.program, []
-    names = [segment_name(program.decisions.factored.graph, s.segment) for s in program.stages]
-    for rank, replay in enumerate(simulation.replays):
-        legs = [_stretch([names[k] for k in leg.stages]) for leg in program.legs_on(rank)]
+    names = [segment_name(program.decisions.factored.graph, s) for s in program.segments]
+    for rank, replay in enumerate(simulation.stages):
+        legs = [
+            _stretch([names[k] for k in leg.segments]) for leg in program.virtual_stages_on(rank)
+        ]
         found.append(
             StageEstimate(
                 modules="; ".join(legs), busy_s=replay.busy_s, peak_memory_bytes=replay.peak.peak
@@ -149,21 +151,21 @@ def _modules(simulation: Simulation, cost_model: CostModel) -> dict[str, ModuleC
             families[module].modules[module] = None
         return families[module]
 
-    actions = [action for leg in program.legs for action in leg.forward + leg.backward]
-    runs = Counter(action.stage for action in actions if action.kind != "backward")
-    regathers = {a.stage for a in actions if a.kind == "backward" and not a.back_to_back}
-    for k, stage in enumerate(program.stages):
-        summary = stage_cost(stage.body, cost_model)
+    actions = [action for leg in program.virtual_stages for action in leg.forward + leg.backward]
+    runs = Counter(action.segment for action in actions if action.kind != "backward")
+    regathers = {a.segment for a in actions if a.kind == "backward" and not a.back_to_back}
+    for k, stage in enumerate(program.segments):
+        summary = segment_cost(stage.body, cost_model)
         for each, cost in summary.costs.items():
-            own = tally(graph.nodes[stage.segment.nodes.start + each.place[0]].module)
-            again = runs[k] - 1 + (each.fate == "recompute")
+            own = tally(graph.nodes[stage.nodes.start + each.place[0]].module)
+            again = runs[k] - 1 + (each.policy == "recompute")
             own.sums["compute_s"] += count * (cost.forward.compute_s + cost.backward.compute_s)
             own.sums["recompute_s"] += count * cost.forward.compute_s * again
             for transfer in cost.forward.transfers * (1 + again) + cost.backward.transfers:
                 own.communicate(transfer, count)
             saved = sum(block.size for block in summary.made[each] if block in summary.needed)
-            own.sums["activation_bytes"] += saved * (each.fate == "keep")
-            own.sums["offloaded_bytes"] += count * saved * (each.fate == "offload")
+            own.sums["activation_bytes"] += saved * (each.policy == "keep")
+            own.sums["offloaded_bytes"] += count * saved * (each.policy == "offload")
         names = program.decisions.factored.parameter_names
         for bucket in bucket_costs(program, stage, cost_model):
             gathers, reductions = _times(bucket.bucket, count, runs[k], k in regathers)
@@ -209,20 +211,20 @@ def _add_weight(own: _Tally, weight: WeightCost, gathers: int, micro_batches: in
 
 
 def _timeline(simulation: Simulation) -> list[Phase]:
-    stages, graph = simulation.program.stages, simulation.program.decisions.factored.graph
-    names = [segment_name(graph, stage.segment) for stage in stages]
+    stages, graph = simulation.program.segments, simulation.program.decisions.factored.graph
+    names = [segment_name(graph, stage) for stage in stages]
     phases = []
     # A pipeline mixes its micro-batches. The timeline shows each one's passes together.
     in_turn = sorted(simulation.spans, key=lambda span: get_args(Turn).index(span.turn))
     for (kind, turn, _), group in groupby(
-        in_turn, key=lambda span: (span.kind, span.turn, stages[span.stage].segment.kind)
+        in_turn, key=lambda span: (span.kind, span.turn, stages[span.segment].kind)
     ):
         spans = list(group)
         phases.append(
             Phase(
                 name="optimizer"
                 if kind == "optimizer"
-                else _stretch([names[span.stage] for span in spans]),
+                else _stretch([names[span.segment] for span in spans]),
                 kind=kind,
                 micro_batch=turn,
                 segments=len(spans),

@@ -11,7 +11,7 @@ from shardplan.backend import backend_for
 from shardplan.config import Config
 from shardplan.cost.communicators import communicator_bytes, tensor_limit
 from shardplan.cost.network import Network
-from shardplan.cost.profile import Amount, Exchange, Group, Pass, Storage
+from shardplan.cost.profile import Amount, Exchange, Group, PassProfile, Storage
 from shardplan.cost.profiler import Profiler
 from shardplan.cost.roofline import Roofline
 from shardplan.ir.graph import TensorType
@@ -155,7 +155,7 @@ class CostModel:
         return self._ops[strategy]
 
     def _work(
-        self, run: Pass, sizes: Sequence[int], axes: Axes, transfers: tuple[Transfer, ...]
+        self, run: PassProfile, sizes: Sequence[int], axes: Axes, transfers: tuple[Transfer, ...]
     ) -> Work:
         seconds = total_flops = 0.0
         for kernel in run.kernels:

@@ -21,7 +21,7 @@ from torch.utils.flop_counter import flop_registry
 from shardplan.backend import Backend, GroupedMatmul
 from shardplan.compat.torch_private import FakeTensorMode, TorchDispatchMode, storage_id
 from shardplan.cost.chunks import in_chunks
-from shardplan.cost.profile import Amount, Exchange, Group, Kernel, Pass, Profile, Storage
+from shardplan.cost.profile import Amount, Exchange, Group, Kernel, PassProfile, Profile, Storage
 from shardplan.ir.graph import Op, TensorType, leaves
 from shardplan.ir.sizes import Sizes, evaluate
 from shardplan.sharding.kernels.as_declared import DeclaredKernels
@@ -108,9 +108,9 @@ def _assumed(op: Op, elements: list[Amount]) -> Profile:
     grads = tuple(
         n if tracked and t.differentiable else None for n, t in zip(inputs, op.inputs, strict=True)
     )
-    backward = Pass((kernel,), tuple(filter(None, grads))) if tracked else Pass()
+    backward = PassProfile((kernel,), tuple(filter(None, grads))) if tracked else PassProfile()
     saved = frozenset(range(len(inputs)) if tracked else ())
-    forward = Pass((kernel,), outputs)
+    forward = PassProfile((kernel,), outputs)
     return Profile(forward, outputs, saved, frozenset(), (), backward, grads, is_priced=False)
 
 
@@ -181,8 +181,8 @@ class _Log(TorchDispatchMode, Peers):
             is_quadratic=not all(kernel.is_fused for kernel in self._declared.attention_kernels),
         )
 
-    def _take(self) -> Pass:
-        taken = Pass(tuple(self._kernels), tuple(self._allocations), tuple(self._exchanges))
+    def _take(self) -> PassProfile:
+        taken = PassProfile(tuple(self._kernels), tuple(self._allocations), tuple(self._exchanges))
         self._exchanges.clear()
         self._kernels.clear()
         self._allocations.clear()

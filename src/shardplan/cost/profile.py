@@ -57,7 +57,7 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassProfile:
     kernels: tuple[Kernel, ...] = ()
     allocations: tuple[Amount, ...] = ()
     """In order; a negative amount is a release."""
@@ -70,14 +70,14 @@ Storage = Amount | int
 
 @dataclass(frozen=True)
 class Profile:
-    forward: Pass
+    forward: PassProfile
     outputs: tuple[Storage, ...]
     """A position here is among the inputs."""
     saved_inputs: frozenset[int]
     saved_outputs: frozenset[int]
     saved_extra: tuple[Amount, ...]
     """What else it saves for backward, such as a dropout mask."""
-    backward: Pass
+    backward: PassProfile
     gradients: tuple[Storage | None, ...]
     """Per input. A position here is among the outputs' gradients."""
     arrivals: tuple[Amount, float] | None = None

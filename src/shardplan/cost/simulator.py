@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardplan.cost.bubbles import LegTimes, finishing_times, send_transfer
+from shardplan.cost.bubbles import VirtualStageTimes, finishing_times, send_transfer
 from shardplan.cost.device import Device, Flight, Span, Turn
 from shardplan.cost.model import CostModel, Transfer
 from shardplan.cost.weights import WeightCost, optimizer_temporaries, weight_cost
@@ -17,7 +17,7 @@ _SCALAR_BYTES = 8
 
 
 @dataclass
-class Replay:
+class SimulatedStage:
     """One device's step."""
 
     spans: list[Span]
@@ -41,13 +41,13 @@ class Replay:
 @dataclass
 class Simulation:
     program: Program
-    replays: list[Replay]
+    stages: list[SimulatedStage]
     """One for each pipeline stage."""
     step_time_s: float
 
     @cached_property
-    def busiest(self) -> Replay:
-        return max(self.replays, key=lambda replay: replay.busy_s)
+    def busiest(self) -> SimulatedStage:
+        return max(self.stages, key=lambda replay: replay.busy_s)
 
     @property
     def spans(self) -> list[Span]:
@@ -55,19 +55,19 @@ class Simulation:
 
     @cached_property
     def peak(self) -> Span:
-        return max((replay.peak for replay in self.replays), key=lambda span: span.peak)
+        return max((replay.peak for replay in self.stages), key=lambda span: span.peak)
 
     @property
     def host_bytes(self) -> int:
-        return max(replay.host_bytes for replay in self.replays)
+        return max(replay.host_bytes for replay in self.stages)
 
 
 def simulate(program: Program, cost_model: CostModel) -> Simulation:
-    ranks, times = program.decisions.pipeline_stages, dict[int, LegTimes]()
+    ranks, times = program.decisions.pipeline_stages, dict[int, VirtualStageTimes]()
     replays = [_Replayer(program, cost_model, rank, times).run() for rank in range(ranks)]
     if ranks == 1:
         return Simulation(program, replays, replays[0].busy_s)
-    legs = [times[number] for number in range(len(program.legs))]
+    legs = [times[number] for number in range(len(program.virtual_stages))]
     ends = finishing_times(legs, ranks, program.decisions.micro_batches)
     seconds = max(end + replay.closing_s for end, replay in zip(ends, replays, strict=True))
     return Simulation(program, replays, seconds)
@@ -75,11 +75,15 @@ def simulate(program: Program, cost_model: CostModel) -> Simulation:
 
 class _Replayer:
     def __init__(
-        self, program: Program, cost_model: CostModel, rank: int, times: dict[int, LegTimes]
+        self,
+        program: Program,
+        cost_model: CostModel,
+        rank: int,
+        times: dict[int, VirtualStageTimes],
     ) -> None:
         self._program, self._cost_model, self._rank, self._times = program, cost_model, rank, times
         self._decisions = decisions = program.decisions
-        self._device = Device(program, cost_model, program.legs_on(rank))
+        self._device = Device(program, cost_model, program.virtual_stages_on(rank))
         graph, atoms = decisions.factored.graph, decisions.factored.atoms
         values = {name: graph.parameters[name] for name in program.parameters_on(rank)}
         self._weights = {
@@ -96,7 +100,7 @@ class _Replayer:
         self._sends: dict[tuple[int, bool], int] = {}
         self._has_sent: set[tuple[int, bool]] = set()
 
-    def run(self) -> Replay:
+    def run(self) -> SimulatedStage:
         device, parked = self._device, sum(weight.optimizer_state for weight in self._parked)
         self._allocate_state(parked)
         self._run_passes()
@@ -106,7 +110,7 @@ class _Replayer:
         closing += self._run_optimizer(parked)
         offloaded = int(device.offloaded_bytes) + parked
         host = device.host_peak + parked
-        return Replay(
+        return SimulatedStage(
             device.spans, device.transfers, device.recomputed_flops, offloaded, host, closing
         )
 
@@ -129,7 +133,7 @@ class _Replayer:
     def _run_passes(self) -> None:
         """Enough micro-batches pass to reach the steady state. Of those in the middle, the first
         is replayed and stands for all."""
-        legs, ranks = self._program.legs, self._decisions.pipeline_stages
+        legs, ranks = self._program.virtual_stages, self._decisions.pipeline_stages
         count, ahead = self._decisions.micro_batches, warm_up(self._rank, ranks, len(legs))
         passing = min(count, ahead + 3 if len(legs) == ranks else 4 * ranks)
         for number, micro_batch, is_forward in passes(self._rank, ranks, len(legs), passing):
@@ -150,11 +154,11 @@ class _Replayer:
                 self._hold_sent(number, is_forward, 1 + (count - passing) * (micro_batch == 1))
 
     def _replay(self, number: int, is_forward: bool, turn: Turn, repeats: int, first: bool) -> None:
-        device, leg = self._device, self._program.legs[number]
+        device, leg = self._device, self._program.virtual_stages[number]
         flight = self._flights.setdefault((number, turn), Flight(leg, turn, repeats, first))
         before = dict(device.memory)
         spans = device.forward(flight) if is_forward else device.backward(flight)
-        times = self._times.setdefault(number, LegTimes())
+        times = self._times.setdefault(number, VirtualStageTimes())
         times.passes[turn, is_forward] = sum(span.time_s for span in spans)
         if self._decisions.pipeline_stages == 1:
             return
@@ -180,7 +184,7 @@ class _Replayer:
     def _hold_sent(self, number: int, is_forward: bool, stands_for: int) -> None:
         """torch's 1F1B schedule holds what it last sent each way; its interleaved schedule holds
         all that it sends until the step ends."""
-        is_interleaved = len(self._program.legs) > self._decisions.pipeline_stages
+        is_interleaved = len(self._program.virtual_stages) > self._decisions.pipeline_stages
         if is_interleaved or (number, is_forward) not in self._has_sent:
             times = stands_for if is_interleaved else 1
             self._device.memory["temporary"] += self._sends[number, is_forward] * times
@@ -190,7 +194,7 @@ class _Replayer:
         """Pipeline stages that share a weight send each other its gradient."""
         seconds, device = 0.0, self._device
         for name, weight in self._weights.items():
-            if (others := len(self._program.homes[name]) - 1) and weight.gradient:
+            if (others := len(self._program.parameter_stages[name]) - 1) and weight.gradient:
                 transfer = send_transfer(self._cost_model, weight.gradient)
                 device.transfers[transfer] += others
                 device.reach(temporary=others * weight.gradient)
@@ -200,7 +204,9 @@ class _Replayer:
     def _run_optimizer(self, parked: int) -> float:
         """Parameters whose state is on the host are updated first, one at a time."""
         device, cost_model = self._device, self._cost_model
-        span = device.open(self._program.legs_on(self._rank)[-1].stages[-1], "optimizer", "last", 1)
+        span = device.open(
+            self._program.virtual_stages_on(self._rank)[-1].segments[-1], "optimizer", "last", 1
+        )
         span.compute_s = sum(weight.optimizer_s for weight in self._weights.values())
         span.host_s = span.host_wait_s = 2 * parked / cost_model.config.cluster.host_bandwidth
         span.time_s = span.compute_s + span.host_s

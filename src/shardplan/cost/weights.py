@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardplan.cost.model import CostModel, Transfer
 from shardplan.ir.graph import TensorType
-from shardplan.program.decisions import Storage, route
+from shardplan.program.decisions import Storage, unsharding
 from shardplan.sharding.layout import Atoms, group_size
 
 
@@ -77,19 +77,19 @@ def _weight_cost(
     train, mesh, trained = cost_model.config.train, cost_model.mesh, kind.differentiable
     item = kind.item_size
     stored_item = 4 if train.precision == "bf16-mixed" and kind.dtype == "bfloat16" else item
-    way = route(atoms, storage.layout, storage.stored, mesh)
+    way = unsharding(atoms, storage.layout, storage.stored, mesh)
     elements = math.prod(cost_model.local_sizes(kind.shape, storage.stored))
     widened = base = elements * group_size(mesh, way.axes)
     fetches, collects = [], []
-    for dim in way.recut:
+    for dim in way.resharded_dims:
         if axes := tuple(axis for axis in storage.stored[dim] if axis not in way.axes):
             widened *= group_size(mesh, axes)
             fetches.append(cost_model.transfer("all_gather", axes, widened * item))
             collects += [cost_model.transfer("reduce_scatter", axes, widened * item)] * trained
     used = cost_model.local_bytes(kind, atoms, storage.layout)
-    copy = used if way.axes or way.recut or stored_item != item else 0
+    copy = used if way.axes or way.resharded_dims or stored_item != item else 0
     optimizer, shard = OPTIMIZERS[train.optimizer], elements * stored_item
-    recutting = cost_model.copy_s(2 * widened * item * bool(way.recut))
+    recutting = cost_model.copy_s(2 * widened * item * bool(way.resharded_dims))
     packing = cost_model.copy_s(elements * (stored_item + item) * bool(way.axes))
     unpacking = cost_model.copy_s(copy + (copy if way.axes else shard) * bool(copy))
     collecting = (recutting + cost_model.copy_s(base * (item + stored_item))) * trained

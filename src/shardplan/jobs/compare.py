@@ -49,7 +49,7 @@ def sharded_step(model: ShardedModel, batch: dict[str, Any]) -> Results:
     own = rows_of(model, batch, torch.arange(shard.batch_size) + shard.rank * shard.batch_size)
     loss = engine.forward_backward(own, stand_in=True)
     results = _results(model, loss)
-    if engine.ranks.stages > 1:
+    if engine.ranks.pipeline_degree > 1:
         is_first = not any(engine.ranks.position.coordinates)
         for theirs in gathered(engine.ranks, results if is_first else {}):
             results |= {kind: tensors | results[kind] for kind, tensors in theirs.items()}

@@ -93,7 +93,7 @@ def give_shards(engine: Engine, make_weight: MakeTensor, make_buffer: MakeTensor
     ranks, model = engine.ranks, engine.model
     precision_of = precisions(model, engine.plan.config.train.precision)
     for name, places in owners(model).items():
-        if ranks.stage not in engine.homes[name]:
+        if ranks.stage not in engine.parameter_stages[name]:
             engine.absent.remove([name], places)
             continue
         whole, stored = getattr(*places[0]), engine.planned.decisions.parameters[name].stored

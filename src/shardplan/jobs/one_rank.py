@@ -68,7 +68,7 @@ def one_rank(plan: Plan, path: Path, steps: int, progress: Callable[[str], None]
             estimate = format_bytes(plan.estimate.peak_memory_bytes)
             message = f"Rank {rank} ran out of memory, at an estimated peak of {estimate}. {error}"
             raise JobFailedError(message, 1) from None
-    simulated = _simulated_without_network(plan, traced).replays[engine.ranks.stage]
+    simulated = _simulated_without_network(plan, traced).stages[engine.ranks.stage]
     if simulated.peak.peak != plan.estimate.peak_memory_bytes:
         notes.append("The plan's own estimate is not that of its decisions. Run `shardplan check`.")
     return {

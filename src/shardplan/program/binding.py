@@ -10,7 +10,7 @@ from shardplan.plan import Plan
 from shardplan.plan.model import Factor, Fingerprint, Parameter, Pipeline, Schedule
 from shardplan.plan.names import Lookup, compress, compress_ranges, expand_ranges
 from shardplan.plan.versions import TRACE_VERSION
-from shardplan.program.actions import Checkpoint, crossing_pair
+from shardplan.program.checkpoints import Checkpoint, crossing_pair
 from shardplan.program.chunking import chunked
 from shardplan.program.decisions import (
     THE_OP,
@@ -22,7 +22,7 @@ from shardplan.program.decisions import (
     source_layouts,
 )
 from shardplan.program.derive import derived_strategy
-from shardplan.program.outline import outline, training_outline
+from shardplan.program.wiring import training_wiring, wire_segments
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Atoms, Axes, Layout, Mesh
 from shardplan.sharding.registry import has_trait
@@ -98,7 +98,7 @@ def describe_schedule(decisions: Decisions) -> Schedule:
     names = decisions.factored.graph.names
 
     def listed(wanted: ActivationPolicy) -> list[str]:
-        places = sorted(place for place, fate in decisions.fates.items() if fate == wanted)
+        places = sorted(place for place, policy in decisions.policies.items() if policy == wanted)
         return compress_ranges(
             names[i] if slot == THE_OP else f"{names[i]}<{slot}" for i, slot in places
         )
@@ -120,10 +120,10 @@ def describe_schedule(decisions: Decisions) -> Schedule:
 def describe_pipeline(decisions: Decisions) -> Pipeline | None:
     if not decisions.cuts:
         return None
-    outlines = training_outline(decisions.factored)
+    wirings = training_wiring(decisions.factored)
     return Pipeline(
         schedule="1f1b" if len(decisions.cuts) < decisions.pipeline_stages else "interleaved",
-        cuts=[each.parameters[0] for each in outlines if each.number in decisions.cuts],
+        cuts=[each.parameters[0] for each in wirings if each.number in decisions.cuts],
     )
 
 
@@ -182,7 +182,7 @@ def bind(plan: Plan, factored: Factored, *, strict: bool = True) -> Decisions:
         plan.micro_batches,
         strategies,
         parameters,
-        _fates(plan.schedule, graph, strict),
+        _policies(plan.schedule, graph, strict),
         read_checkpoints(plan.schedule, factored, cuts),
         offloaded,
         plan.pipeline_stages,
@@ -192,7 +192,7 @@ def bind(plan: Plan, factored: Factored, *, strict: bool = True) -> Decisions:
 
 def _cuts(names: Sequence[str], factored: Factored) -> tuple[int, ...]:
     graph = factored.graph
-    first, *others = outline(factored, graph.outputs if graph.loss is None else [graph.loss])
+    first, *others = wire_segments(factored, graph.outputs if graph.loss is None else [graph.loss])
     users = {name: each.number for each in others for name in each.parameters}
     cuts = [first.number]
     for name in names:
@@ -281,19 +281,19 @@ def _strategy(signature: Signature, split: Mapping[str, list[int]], mesh: Mesh) 
     return signature.strategy(splits) if signature.allows(splits, mesh) else None
 
 
-def _fates(schedule: Schedule, graph: Graph, strict: bool) -> dict[Place, ActivationPolicy]:
+def _policies(schedule: Schedule, graph: Graph, strict: bool) -> dict[Place, ActivationPolicy]:
     indices = {name: index for index, name in enumerate(graph.names)}
     lists: dict[ActivationPolicy, list[str]] = {
         "recompute": schedule.recompute,
         "offload": schedule.offload,
     }
-    fates = {}
-    for fate, entries in lists.items():
+    policies = {}
+    for policy, entries in lists.items():
         for entry in expand_ranges(entries):
             name, _, slot = entry.rpartition("<")
             name, number = (name, int(slot)) if slot.isdecimal() else (entry, THE_OP)
             if name in indices:
-                fates[indices[name], number] = fate
+                policies[indices[name], number] = policy
             elif strict:
-                raise InputError(f"schedule.{fate} names {entry}, which the model does not run.")
-    return fates
+                raise InputError(f"schedule.{policy} names {entry}, which the model does not run.")
+    return policies

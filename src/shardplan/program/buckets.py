@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from shardplan.backend import Backend
 from shardplan.plan.model import Residency
-from shardplan.program.decisions import Route, Storage, route
-from shardplan.program.lower import Program, Stage
+from shardplan.program.decisions import Storage, Unsharding, unsharding
+from shardplan.program.lower import LoweredSegment, Program
 from shardplan.sharding.layout import Atoms, Axes
 
 _WORTH_A_MESSAGE = 2**19
@@ -16,11 +16,11 @@ _WORTH_A_MESSAGE = 2**19
 
 class Member(NamedTuple):
     slot: int
-    """Its position among the stage's inputs."""
+    """Its position among the segment's inputs."""
     shape: tuple[int, ...]
     atoms: Atoms
     storage: Storage
-    route: Route
+    unsharding: Unsharding
 
 
 @dataclass(frozen=True)
@@ -43,23 +43,23 @@ class Bucket:
         return self.residency != "accumulated" and bool(self.axes)
 
 
-def buckets_of(program: Program, stage: Stage, backend: Backend) -> tuple[Bucket, ...]:
+def buckets_of(program: Program, segment: LoweredSegment, backend: Backend) -> tuple[Bucket, ...]:
     decisions, factored = program.decisions, program.decisions.factored
     groups: dict[tuple[Axes, Axes, Residency, bool, str, bool], list[Member]] = {}
-    for name in stage.parameters:
+    for name in segment.parameters:
         value, storage = factored.graph.parameters[name], decisions.parameters[name]
         kind, atoms, slot = (
             factored.graph.types[value],
             factored.atoms[value],
-            stage.inputs.index(value),
+            segment.inputs.index(value),
         )
-        way = route(atoms, storage.layout, storage.stored, decisions.mesh)
+        way = unsharding(atoms, storage.layout, storage.stored, decisions.mesh)
         regathered = (
             storage.residency == "per_use"
-            and stage.has_backward
-            and value in stage.finished
-            and slot in stage.body.read_in_backward
-            and slot not in stage.body.shown_by_outputs
+            and segment.has_backward
+            and value in segment.finished
+            and slot in segment.body.read_in_backward
+            and slot not in segment.body.shown_by_outputs
         )
         key = (
             way.axes,
@@ -77,7 +77,11 @@ def buckets_of(program: Program, stage: Stage, backend: Backend) -> tuple[Bucket
 
 
 def _large_gradients_apart(bucket: Bucket) -> list[Bucket]:
-    if bucket.axes or not bucket.trainable or any(m.route.recut for m in bucket.members):
+    if (
+        bucket.axes
+        or not bucket.trainable
+        or any(m.unsharding.resharded_dims for m in bucket.members)
+    ):
         return [bucket]
     if not bucket.replica_axes:
         return [replace(bucket, in_place=True)]

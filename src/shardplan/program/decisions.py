@@ -6,7 +6,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from shardplan.plan.model import Residency
-from shardplan.program.actions import Checkpoint
+from shardplan.program.checkpoints import Checkpoint
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Atoms, Axes, Layout, Mesh, largest_part, real_axes
 from shardplan.sharding.signature import Strategy
@@ -33,7 +33,7 @@ class Decisions:
     micro_batches: int
     strategies: Sequence[Strategy]
     parameters: Mapping[str, Storage]
-    fates: Mapping[Place, ActivationPolicy] = field(default_factory=dict)
+    policies: Mapping[Place, ActivationPolicy] = field(default_factory=dict)
     """Only those that are not kept."""
     checkpoints: tuple[Checkpoint, ...] = ()
     """Runs of segments that save nothing at first, and run again for their backward."""
@@ -41,7 +41,7 @@ class Decisions:
     """The parameters whose optimizer state waits in host memory."""
     pipeline_stages: int = 1
     cuts: tuple[int, ...] = ()
-    """The first segment of each leg but the first. Leg n runs on pipeline stage n, modulo their
+    """The first segment of each leg but the first. VirtualStage n runs on pipeline stage n, modulo their
     number."""
 
 
@@ -67,13 +67,13 @@ def followed(factored: Factored, index: int, layouts: Mapping[int, Layout]) -> S
     return signature.following(slot, layouts[factored.graph.nodes[index].inputs[slot]])
 
 
-class Route(NamedTuple):
+class Unsharding(NamedTuple):
     """How a parameter gets from its stored layout to the one that its ops compute with."""
 
     dim: int
     axes: Axes
     """Gathered along `dim` in the segment's bucket. Its gradient is reduce-scattered likewise."""
-    recut: tuple[int, ...]
+    resharded_dims: tuple[int, ...]
     """Dims that are then gathered whole and cut anew, because their atoms are split in a way
     that no DTensor placement describes."""
     replica_axes: Axes
@@ -81,7 +81,7 @@ class Route(NamedTuple):
 
 
 @cache
-def route(atoms: Atoms, layout: Layout, stored: tuple[Axes, ...], mesh: Mesh) -> Route:
+def unsharding(atoms: Atoms, layout: Layout, stored: tuple[Axes, ...], mesh: Mesh) -> Unsharding:
     gather_dim, gather_axes, recut = 0, Axes(), []
     for dim, (have, want) in enumerate(zip(stored, atoms.dims_mapping(layout), strict=True)):
         plain = atoms.is_consecutive(dim, layout, mesh)
@@ -91,7 +91,7 @@ def route(atoms: Atoms, layout: Layout, stored: tuple[Axes, ...], mesh: Mesh) ->
             recut.append(dim)
     held = {axis for axes in stored for axis in axes}
     replicas = tuple(axis for axis in real_axes(mesh) if axis not in held)
-    return Route(gather_dim, gather_axes, tuple(recut), replicas)
+    return Unsharding(gather_dim, gather_axes, tuple(recut), replicas)
 
 
 def stored_mapping(

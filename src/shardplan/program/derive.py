@@ -39,43 +39,43 @@ def derived_strategy(
     return signature.strategy(splits)
 
 
-def derived_fates(
+def derived_policies(
     decisions: Decisions,
     modules: Collection[str],
     orphans: Mapping[str, ActivationPolicy],
     is_tight: bool,
 ) -> dict[Place, ActivationPolicy]:
-    """The fates, extended to the ops in `modules` that would undo what they save.
+    """The policies, extended to the ops in `modules` that would undo what they save.
 
     `orphans` are the schedule's entries that name no op any more. The ops that took their place in
-    a module inherit their fate. A cast or a copy shares the fate of the tensor that it is made
+    a module inherit their policy. A cast or a copy shares the policy of the tensor that it is made
     from. A cast to a wider dtype is recomputed for a recomputed op or where memory `is_tight`, so
     that backward keeps the narrow tensor, as it did when the plan was made.
     """
-    graph, fates = decisions.factored.graph, dict(decisions.fates)
+    graph, policies = decisions.factored.graph, dict(decisions.policies)
     of_results = {name.partition(":")[0]: f for name, f in orphans.items() if "<" not in name}
     of_inputs = {name.partition(":")[0]: f for name, f in orphans.items() if "<" in name}
     by_value: dict[int, ActivationPolicy] = {}
     for index, node in enumerate(graph.nodes):
         source = by_value.get(node.inputs[0], "keep") if node.inputs else "keep"
-        fate = source if node.op.view else fates.get((index, THE_OP), "keep")
+        policy = source if node.op.view else policies.get((index, THE_OP), "keep")
         if node.module in modules and not node.op.view:
-            if fate == "keep" and _is_copy(node):
+            if policy == "keep" and _is_copy(node):
                 is_redone = _widens(node) and (is_tight or _feeds_recomputation(decisions, node))
-                fate = "recompute" if is_redone else source
-            elif fate == "keep":
-                fate = of_results.get(node.module, "keep")
-            fates[index, THE_OP] = fate
+                policy = "recompute" if is_redone else source
+            elif policy == "keep":
+                policy = of_results.get(node.module, "keep")
+            policies[index, THE_OP] = policy
             for slot, value in enumerate(node.inputs):
                 if value not in decisions.factored.from_weights_alone:
-                    fates.setdefault((index, slot), of_inputs.get(node.module, "keep"))
-        by_value.update(dict.fromkeys(node.outputs, fate))
-    return {place: fate for place, fate in fates.items() if fate != "keep"}
+                    policies.setdefault((index, slot), of_inputs.get(node.module, "keep"))
+        by_value.update(dict.fromkeys(node.outputs, policy))
+    return {place: policy for place, policy in policies.items() if policy != "keep"}
 
 
 def _feeds_recomputation(decisions: Decisions, node: Node) -> bool:
     readers = decisions.factored.graph.consumers.get(node.outputs[0], [])
-    return any(decisions.fates.get((index, THE_OP)) == "recompute" for index, _ in readers)
+    return any(decisions.policies.get((index, THE_OP)) == "recompute" for index, _ in readers)
 
 
 def _widens(node: Node) -> bool:

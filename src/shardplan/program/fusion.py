@@ -1,7 +1,7 @@
 """Finds the runs of memory-bound ops that `train.compile` turns into single kernels.
 
 An op joins a run if nothing outside the run reads its results. So only a run's last op has
-results that reach memory, and the fate of that op is the fate of the run.
+results that reach memory, and the policy of that op is the policy of the run.
 """
 
 from collections import defaultdict
@@ -32,8 +32,8 @@ class Fused:
         return self.members[-1].place
 
     @property
-    def fate(self) -> ActivationPolicy:
-        return self.members[-1].fate
+    def policy(self) -> ActivationPolicy:
+        return self.members[-1].policy
 
 
 _FUSED: WeakKeyDictionary[Body, Body] = WeakKeyDictionary()

@@ -1,6 +1,6 @@
 """Which process groups a program needs."""
 
-from shardplan.program.decisions import route
+from shardplan.program.decisions import unsharding
 from shardplan.program.lower import Compute, Instruction, Program
 from shardplan.sharding.layout import Axes, Mesh, real_axes
 
@@ -9,15 +9,15 @@ def groups_used(program: Program) -> list[Axes]:
     """The axes of every collective on any pipeline stage, in an order that all ranks share."""
     decisions, factored = program.decisions, program.decisions.factored
     found: set[Axes] = set()
-    for body in {stage.body for stage in program.stages}:
+    for body in {stage.body for stage in program.segments}:
         for instruction in body.instructions:
             found.update(_of_instruction(instruction, decisions.mesh))
     values = factored.graph.parameters
     ways = {(factored.atoms[values[name]], kept) for name, kept in decisions.parameters.items()}
     for atoms, (layout, stored, _) in ways:
-        way = route(atoms, layout, stored, decisions.mesh)
+        way = unsharding(atoms, layout, stored, decisions.mesh)
         found.update((way.axes, way.replica_axes))
-        for dim in way.recut:
+        for dim in way.resharded_dims:
             found.add(tuple(axis for axis in stored[dim] if axis not in way.axes))
     if factored.batching.counts:
         found.add(tuple(axis for axis in decisions.data_axes if decisions.mesh[axis] > 1))

@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 from shardplan.ir.graph import TensorType
 from shardplan.ir.segments import Segment
-from shardplan.program.actions import Leg
 from shardplan.program.decisions import THE_OP, ActivationPolicy, Decisions, Place, source_layouts
-from shardplan.program.outline import Outline, legs_of, outline
+from shardplan.program.virtual_stages import VirtualStage, virtual_stages_of
+from shardplan.program.wiring import Wiring, wire_segments
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Atoms, Layout
 from shardplan.sharding.registry import has_trait
@@ -23,7 +23,7 @@ class Compute:
     """With the node counted from the start of its segment."""
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    fate: ActivationPolicy
+    policy: ActivationPolicy
     strategy: Strategy
     scaled: bool
     """Whether the result is a sum to scale from this micro-batch's rows up to the step's."""
@@ -34,7 +34,7 @@ class Reshard:
     place: Place
     inputs: tuple[int]
     outputs: tuple[int]
-    fate: ActivationPolicy
+    policy: ActivationPolicy
     steps: tuple[Step, ...]
     atoms: Atoms
     type: TensorType
@@ -52,13 +52,13 @@ class Body:
     instructions: tuple[Instruction, ...]
 
     @cached_property
-    def replayed(self) -> tuple[Instruction, ...]:
-        return tuple(each for each in self.instructions if each.fate == "recompute")
+    def recomputed(self) -> tuple[Instruction, ...]:
+        return tuple(each for each in self.instructions if each.policy == "recompute")
 
     @cached_property
-    def replay_inputs(self) -> tuple[int, ...]:
-        made = {tensor for each in self.replayed for tensor in each.outputs}
-        read = dict.fromkeys(tensor for each in self.replayed for tensor in each.inputs)
+    def recompute_inputs(self) -> tuple[int, ...]:
+        made = {tensor for each in self.recomputed for tensor in each.outputs}
+        read = dict.fromkeys(tensor for each in self.recomputed for tensor in each.inputs)
         return tuple(tensor for tensor in read if tensor not in made)
 
     @cached_property
@@ -78,13 +78,12 @@ class Body:
             tensor
             for each in self.instructions
             for slot, tensor in enumerate(each.inputs)
-            if each.fate == "recompute" or slot or not _is_embedding(each)
+            if each.policy == "recompute" or slot or not _is_embedding(each)
         )
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
-    segment: Segment
+class LoweredSegment(Segment):
     body: Body
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -99,24 +98,24 @@ class Stage:
 @dataclass(frozen=True, eq=False)
 class Program:
     decisions: Decisions
-    stages: tuple[Stage, ...]
-    legs: tuple[Leg, ...]
+    segments: tuple[LoweredSegment, ...]
+    virtual_stages: tuple[VirtualStage, ...]
     layouts: Mapping[int, Layout]
     """Of the values that pass between stages."""
 
-    def legs_on(self, pipeline_stage: int) -> tuple[Leg, ...]:
-        return self.legs[pipeline_stage :: self.decisions.pipeline_stages]
+    def virtual_stages_on(self, pipeline_stage: int) -> tuple[VirtualStage, ...]:
+        return self.virtual_stages[pipeline_stage :: self.decisions.pipeline_stages]
 
     def parameters_on(self, pipeline_stage: int) -> list[str]:
-        return [name for name, homes in self.homes.items() if pipeline_stage in homes]
+        return [name for name, homes in self.parameter_stages.items() if pipeline_stage in homes]
 
     @cached_property
-    def homes(self) -> dict[str, list[int]]:
+    def parameter_stages(self) -> dict[str, list[int]]:
         """The pipeline stages that hold each parameter."""
         count, names = self.decisions.pipeline_stages, self.decisions.factored.graph.parameters
         users: dict[str, set[int]] = {name: set() for name in names}
-        for number, leg in enumerate(self.legs):
-            for name in (name for k in leg.stages for name in self.stages[k].parameters):
+        for number, leg in enumerate(self.virtual_stages):
+            for name in (name for k in leg.segments for name in self.segments[k].parameters):
                 users[name].add(number % count)
         used = {name: sorted(found) for name, found in users.items() if found}
         return {name: used.get(name) or [_stage_nearest(name, used, count)] for name in users}
@@ -124,7 +123,7 @@ class Program:
     @cached_property
     def reaches_gradient(self) -> frozenset[int]:
         """The values that backward gives a gradient, when it starts from the results."""
-        graph, found = self.decisions.factored.graph, set(self.stages[-1].outputs)
+        graph, found = self.decisions.factored.graph, set(self.segments[-1].outputs)
         for node in reversed(graph.nodes):
             if any(graph.types[v].differentiable and v in found for v in node.outputs):
                 found.update(node.inputs)
@@ -141,18 +140,18 @@ def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
     results = [(value, factored.rows_layout(value, decisions.data_axes)) for value in wanted]
     results += [(value, factored.atoms[value].replicated) for value in graph.updates.values()]
     layouts = source_layouts(factored, decisions.data_axes, decisions.parameters)
-    fates: dict[int, list[tuple[int, ActivationPolicy]]] = {}
-    for (index, slot), fate in decisions.fates.items():
-        fates.setdefault(index, []).append((slot, fate))
+    policies: dict[int, list[tuple[int, ActivationPolicy]]] = {}
+    for (index, slot), policy in decisions.policies.items():
+        policies.setdefault(index, []).append((slot, policy))
     bodies, stages = _BODIES.setdefault(factored, {}), []
-    outlines = outline(factored, wanted, decisions.cuts)
-    for each in outlines:
-        exports = tuple(results) if each is outlines[-1] else ()
+    wirings = wire_segments(factored, wanted, decisions.cuts)
+    for each in wirings:
+        exports = tuple(results) if each is wirings[-1] else ()
         key = (
             each.shape,
             tuple([layouts[value] for value in each.inputs]),
             tuple([decisions.strategies[index] for index in each.nodes]),
-            tuple([tuple(sorted(fates[i])) if i in fates else () for i in each.nodes]),
+            tuple([tuple(sorted(policies[i])) if i in policies else () for i in each.nodes]),
             exports,
         )
         if key not in bodies:
@@ -164,14 +163,16 @@ def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
         outputs = each.outputs + tuple(value for value, _ in exports)
         tracked = any(graph.types[value].differentiable for value in outputs)
         wiring = each.inputs, outputs, each.parameters, each.finished
-        stages.append(Stage(each.segment, bodies[key], *wiring, tracked))
-    legs = legs_of(factored, wanted, decisions.cuts, decisions.checkpoints)
-    return Program(decisions, tuple(stages), legs, layouts)
+        stages.append(
+            LoweredSegment(each.segment.nodes, each.segment.kind, bodies[key], *wiring, tracked)
+        )
+    virtual_stages = virtual_stages_of(factored, wanted, decisions.cuts, decisions.checkpoints)
+    return Program(decisions, tuple(stages), virtual_stages, layouts)
 
 
 def _lower_body(
     decisions: Decisions,
-    each: Outline,
+    each: Wiring,
     layouts: Mapping[int, Layout],
     exports: Sequence[tuple[int, Layout]],
 ) -> Body:
@@ -179,18 +180,18 @@ def _lower_body(
     start = each.segment.nodes.start
     home = {value: layouts[value] for value in each.inputs}
     tensors = {(value, home[value]): number for number, value in enumerate(each.inputs)}
-    fate_of: dict[int, ActivationPolicy] = {}
+    policy_of: dict[int, ActivationPolicy] = {}
     instructions: list[Instruction] = []
 
     def tensor_in(value: int, layout: Layout, index: int, slot: int) -> int:
         if (value, layout) not in tensors:
             source, result = tensors[value, home[value]], len(tensors)
             tensors[value, layout] = result
-            fate = fate_of[result] = decisions.fates.get((index, slot), "keep")
+            policy = policy_of[result] = decisions.policies.get((index, slot), "keep")
             steps = reshard_steps(home[value], layout)
             atoms, kind = factored.atoms[value], graph.types[value]
             place = index - start, slot
-            instructions.append(Reshard(place, (source,), (result,), fate, steps, atoms, kind))
+            instructions.append(Reshard(place, (source,), (result,), policy, steps, atoms, kind))
         return tensors[value, layout]
 
     for index in each.nodes:
@@ -199,12 +200,12 @@ def _lower_body(
         inputs = tuple(tensor_in(value, layout, index, slot) for slot, (value, layout) in needs)
         home.update(zip(node.outputs, strategy.outputs, strict=True))
         outputs = tuple(tensors.setdefault((v, home[v]), len(tensors)) for v in node.outputs)
-        fate = decisions.fates.get((index, THE_OP), "keep")
-        fate = fate_of.get(inputs[0], "keep") if node.op.view else fate
-        fate_of.update(dict.fromkeys(outputs, fate))
+        policy = decisions.policies.get((index, THE_OP), "keep")
+        policy = policy_of.get(inputs[0], "keep") if node.op.view else policy
+        policy_of.update(dict.fromkeys(outputs, policy))
         scaled = node.outputs[0] in factored.batching.scaled
         instructions.append(
-            Compute((index - start, THE_OP), inputs, outputs, fate, strategy, scaled)
+            Compute((index - start, THE_OP), inputs, outputs, policy, strategy, scaled)
         )
     last = each.segment.nodes.stop - 1
     returned = [tensors[value, home[value]] for value in each.outputs]

@@ -13,7 +13,7 @@ class Pass(NamedTuple):
 def passes(rank: int, ranks: int, legs: int, micro_batches: int) -> Iterator[Pass]:
     """One forward, one backward, as torch's `Schedule1F1B` and `ScheduleInterleaved1F1B` run.
 
-    Leg n is on rank n modulo `ranks`.
+    VirtualStage n is on rank n modulo `ranks`.
     """
     local = legs // ranks
     total, ahead = local * micro_batches, min(warm_up(rank, ranks, legs), local * micro_batches)

@@ -21,7 +21,7 @@ from shardplan.sharding.layout import Axes, Layout, Mesh
 from shardplan.sharding.signature import Strategy
 
 
-def draw_decisions(
+def random_decisions(
     factored: Factored,
     mesh: Mesh,
     data_axes: Axes,
@@ -29,7 +29,7 @@ def draw_decisions(
     sizes: Sizes,
     chance: random.Random,
     *,
-    fates: Sequence[ActivationPolicy] = get_args(ActivationPolicy),
+    policies: Sequence[ActivationPolicy] = get_args(ActivationPolicy),
     required: "Requirements | None" = None,
 ) -> Decisions:
     graph = factored.graph
@@ -62,18 +62,18 @@ def draw_decisions(
         parameters[name] = Storage(layout, stored, chance.choice(get_args(Residency)))
     decisions = Decisions(factored, mesh, data_axes, micro_batches, strategies, parameters)
     places = [
-        (stage.segment.nodes.start + instruction.place[0], instruction.place[1])
-        for stage in lower(decisions).stages
+        (stage.nodes.start + instruction.place[0], instruction.place[1])
+        for stage in lower(decisions).segments
         for instruction in stage.body.instructions
     ]
-    weights = [chance.random() ** 2 for _ in fates]
-    drawn = zip(places, chance.choices(fates, weights, k=len(places)), strict=True)
+    weights = [chance.random() ** 2 for _ in policies]
+    drawn = zip(places, chance.choices(policies, weights, k=len(places)), strict=True)
     chosen = {
-        (index, slot): fate
-        for (index, slot), fate in drawn
-        if fate != "keep" and (slot >= 0 or (slot == -1 and not graph.nodes[index].op.view))
+        (index, slot): policy
+        for (index, slot), policy in drawn
+        if policy != "keep" and (slot >= 0 or (slot == -1 and not graph.nodes[index].op.view))
     }
-    return replace(decisions, fates=chosen)
+    return replace(decisions, policies=chosen)
 
 
 Requirements = dict[int, list[Strategy]]

@@ -17,7 +17,7 @@ from shardplan.program.binding import (
 )
 from shardplan.program.chunking import chunks_of
 from shardplan.program.decisions import ActivationPolicy, Decisions
-from shardplan.program.derive import derived_fates
+from shardplan.program.derive import derived_policies
 from shardplan.program.staleness import changed_modules
 from shardplan.sharding.factored import factorings
 from shardplan.trace.result import Trace
@@ -40,8 +40,10 @@ def upgraded(plan: Plan, traced: Trace) -> Plan:
     changed = set(changed_modules(plan, traced.graph))
     is_tight = plan.estimate.peak_memory_bytes > _TIGHT * plan.config.cluster.memory_limit
     may_recompute = plan.config.search.recompute != "none"
-    fates = derived_fates(decisions, changed, _orphans(plan, decisions), is_tight and may_recompute)
-    decisions = replace(decisions, fates=fates)
+    policies = derived_policies(
+        decisions, changed, _orphans(plan, decisions), is_tight and may_recompute
+    )
+    decisions = replace(decisions, policies=policies)
     return plan.model_copy(
         update={
             "graph": describe_graph(traced),
@@ -111,8 +113,8 @@ def _orphans(plan: Plan, decisions: Decisions) -> dict[str, ActivationPolicy]:
         "recompute": plan.schedule.recompute,
     }
     return {
-        entry: fate
-        for fate, entries in lists.items()
+        entry: policy
+        for policy, entries in lists.items()
         for entry in expand_ranges(entries)
         if entry not in names and entry.rpartition("<")[0] not in names
     }

@@ -167,7 +167,9 @@ def shard(
         )
     decisions = engine.planned.decisions
     stored = {
-        n: kept.stored for n, kept in decisions.parameters.items() if ranks.stage in engine.homes[n]
+        n: kept.stored
+        for n, kept in decisions.parameters.items()
+        if ranks.stage in engine.parameter_stages[n]
     }
     source = None if weights is None else os.fspath(weights)
     patterns = [fresh] if isinstance(fresh, str) else fresh

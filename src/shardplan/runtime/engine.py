@@ -25,7 +25,7 @@ from shardplan.runtime.execution.constants import DeviceCopies
 from shardplan.runtime.execution.evaluation import JoinedOutput, for_micro_batches
 from shardplan.runtime.execution.executor import Executable, Run, Step
 from shardplan.runtime.execution.input_gradients import InputGradients
-from shardplan.runtime.execution.offload import HostMemory, Link, link_to_host
+from shardplan.runtime.execution.offload import HostLink, HostMemory, link_to_host
 from shardplan.runtime.execution.pipeline import MicroBatchInputs, Pipeline, evaluate_in_turn
 from shardplan.runtime.execution.script_backward import Pending, attached
 from shardplan.runtime.memory_warnings import MemoryWarnings
@@ -54,7 +54,7 @@ class Engine:
         self.replicas = group_size(ranks.mesh, self.data_axes)
         self.step_rows = plan.config.batch.global_size // self.replicas
         self.micro_rows = self.step_rows // plan.micro_batches
-        self.link: Callable[[], Link] = cache(lambda: link_to_host(ranks.device))
+        self.link: Callable[[], HostLink] = cache(lambda: link_to_host(ranks.device))
         self.host = cache(lambda: HostMemory(self.link()))
         self.absent = Absent()
         self._loss = loss
@@ -64,7 +64,7 @@ class Engine:
         factoring = factorings(training_graph(plan, traced.graph), tuple(traced.inputs.batched))
         decisions = bind(plan, factoring.on(ranks.mesh))
         self.planned = Variant(traced, decisions, Form.of(traced.inputs.arguments))
-        self.homes = lower(decisions).homes
+        self.parameter_stages = lower(decisions).parameter_stages
         """The pipeline stages that hold each parameter."""
         self._variants = Variants(self.planned)
 
@@ -82,7 +82,7 @@ class Engine:
 
     def call(self, given: Mapping[str, Any]) -> Any:
         """What the model's own `forward` returns, for this rank's rows."""
-        if self.ranks.stages > 1 and torch.is_grad_enabled():
+        if self.ranks.pipeline_degree > 1 and torch.is_grad_enabled():
             raise InputError(
                 "Under pipeline stages, train with model.forward_backward(**batch). Calling the "
                 "model itself works only under torch.no_grad()."
@@ -131,7 +131,7 @@ class Engine:
         self._memory.check_kept_gradients(executable, self.parameters)
         gradients = InputGradients(executable, batch)
         inputs = self._micro_batches(variant, batch, self.micro_rows, gradients)
-        if self.ranks.stages > 1:
+        if self.ranks.pipeline_degree > 1:
             variant.pipeline = variant.pipeline or Pipeline(executable)
             loss = variant.pipeline.train(self.parameters, inputs)
         else:
@@ -143,15 +143,15 @@ class Engine:
         """All the checks of a call, with which the ranks settle what to run."""
         mode = "train" if self.model.training else "eval", torch.is_grad_enabled()
         problem = misuse.gradient_hook(self.parameters)
-        if self.ranks.stages > 1 and torch.is_grad_enabled():
+        if self.ranks.pipeline_degree > 1 and torch.is_grad_enabled():
             problem = problem or misuse.freezing_under_stages(self.parameters, self.planned)
         return self._rules.agree(given, most_rows, mode, problem, self._usable)
 
     def executable(self, variant: Variant, with_outputs: bool) -> Executable:
         if with_outputs not in variant.executables:
             program = lower(variant.decisions, with_outputs=with_outputs)
-            if self.ranks.stages > 1:
-                misuse.refuse_strays(program, self.homes)
+            if self.ranks.pipeline_degree > 1:
+                misuse.refuse_strays(program, self.parameter_stages)
             objects, compiled = variant.trace.objects, self.plan.config.train.compile
             executable = Executable(program, objects, self.ranks, self.host, compiled)
             variant.executables[with_outputs] = executable
@@ -361,14 +361,14 @@ class Engine:
 
     def _evaluate(self, variant: Variant, inputs: MicroBatchInputs) -> list[Tensor]:
         executable = self.executable(variant, with_outputs=True)
-        if self.ranks.stages > 1:
+        if self.ranks.pipeline_degree > 1:
             return evaluate_in_turn(executable, self.parameters, inputs)
         return self._forward(Step(executable, self.parameters), variant, inputs, last=True)[1]
 
     def _forward(
         self, step: Step, variant: Variant, given: MicroBatchInputs, last: bool
     ) -> tuple[Run, list[Tensor]]:
-        leg = step.executable.program.legs[0]
+        leg = step.executable.program.virtual_stages[0]
         run = Run(step, leg, given.values(), given.sizes, given.seed, last)
         results, updates = run.forward(), variant.trace.graph.updates
         with torch.no_grad():

@@ -52,8 +52,8 @@ def refuse_untrainable(
 
 
 def refuse_strays(program: Program, homes: Mapping[str, list[int]]) -> None:
-    for name in (name for stage in program.stages for name in stage.parameters):
-        if not set(program.homes[name]) <= set(homes[name]):
+    for name in (name for stage in program.segments for name in stage.parameters):
+        if not set(program.parameter_stages[name]) <= set(homes[name]):
             raise InputError(
                 f"This call needs {name} on a pipeline stage that does not hold it. Call the "
                 "model as it was planned, or plan without stages."

@@ -84,11 +84,13 @@ class ShardedModel(Guarded):
             n: p.grad for n, p in engine.parameters.items() if p.grad is not None
         }
         # A weight that several pipeline stages share is counted by the first.
-        counted = [grad for name, grad in grads.items() if engine.homes[name][0] == ranks.stage]
+        counted = [
+            grad for name, grad in grads.items() if engine.parameter_stages[name][0] == ranks.stage
+        ]
         norm = nn.utils.get_total_norm(counted, order)
         norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).to(ranks.device)
-        if ranks.stages > 1:
-            norms = norm.new_empty(ranks.stages, dtype=torch.float32)
+        if ranks.pipeline_degree > 1:
+            norms = norm.new_empty(ranks.pipeline_degree, dtype=torch.float32)
             all_gather_single(norms, norm.float().view(1), group=ranks.stage_group)
             norm = torch.linalg.vector_norm(norms, order)
         scale = (max_norm / (norm + _EPSILON)).clamp(max=1)
@@ -101,8 +103,8 @@ class ShardedModel(Guarded):
         engine = self._shardplan
         executable = engine.executable(engine.planned, with_outputs=False)
         names: dict[Any, list[str]] = {}
-        for stage in executable.stages.values():
-            name = segment_name(engine.planned.trace.graph, stage.segment)
+        for stage in executable.segments.values():
+            name = segment_name(engine.planned.trace.graph, stage)
             names.setdefault(stage.body, []).append(name)
         parts = (f"# {users!a}\n{executable.code[body].source}" for body, users in names.items())
         return "\n\n".join(parts)

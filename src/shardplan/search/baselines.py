@@ -138,4 +138,4 @@ class _Tuner:
 
     def _priced(self, decisions: Decisions, blocks: Blocks) -> Evaluated:
         fates = {place: fate for block in blocks for place, fate in block.items()}
-        return self._problem.price(replace(decisions, fates=fates))
+        return self._problem.price(replace(decisions, policies=fates))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.program.actions import Checkpoint
+from shardplan.program.checkpoints import Checkpoint
 
 SLOTS = 512
 """Memory is counted in this many steps, and sizes are rounded up to whole ones."""

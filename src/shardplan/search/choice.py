@@ -2,7 +2,7 @@
 
 import math
 
-from shardplan.cost.stage import stage_cost
+from shardplan.cost.segment import segment_cost
 from shardplan.errors import InputError
 from shardplan.program.chunking import useful_chunks
 from shardplan.search.baselines import Tuned, baselines, best_of
@@ -188,7 +188,7 @@ def _loss_bytes(problem: Problem, priced: Evaluated) -> int:
     """What the last segment would allocate in forward, were the step one micro-batch."""
     decisions = priced.decisions
     cost_model = problem.cost_model(decisions.mesh, decisions.micro_batches)
-    last = stage_cost(priced.simulation.program.stages[-1].body, cost_model)
+    last = segment_cost(priced.simulation.program.segments[-1].body, cost_model)
     return last.forward_peak * decisions.micro_batches
 
 

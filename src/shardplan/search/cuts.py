@@ -6,13 +6,12 @@ import numpy as np
 
 from shardplan.cost.bubbles import send_transfer
 from shardplan.cost.model import CostModel
-from shardplan.cost.stage import stage_cost
+from shardplan.cost.segment import segment_cost
 from shardplan.errors import InputError
 from shardplan.ir.sizes import mentions
-from shardplan.program.actions import passing
 from shardplan.program.decisions import Decisions
 from shardplan.program.lower import lower
-from shardplan.program.outline import training_outline
+from shardplan.program.wiring import crossing_values, training_wiring
 from shardplan.sharding.factored import Factored
 
 _POWER = 8
@@ -26,7 +25,7 @@ class UncuttableError(InputError):
 
 def cut_points(factored: Factored, legs: int) -> list[int]:
     """The stages that can start a leg. There are enough of them, or this raises."""
-    graph, outlines = factored.graph, training_outline(factored)
+    graph, wirings = factored.graph, training_wiring(factored)
     if graph.updates:
         raise UncuttableError(
             f"The model cannot be cut into pipeline stages: its forward updates the buffer "
@@ -35,12 +34,12 @@ def cut_points(factored: Factored, legs: int) -> list[int]:
         )
 
     def has_known_sizes(k: int) -> bool:
-        shapes = (graph.types[v].shape for v in passing(outlines, k))
+        shapes = (graph.types[v].shape for v in crossing_values(wirings, k))
         return not any(
             mentions(n, name) for shape in shapes for n in shape for name in graph.bounds
         )
 
-    points = [k for k, each in enumerate(outlines) if k and each.parameters]
+    points = [k for k, each in enumerate(wirings) if k and each.parameters]
     points = list(filter(has_known_sizes, points)) if graph.bounds else points
     if len(points) < legs - 1:
         raise UncuttableError(
@@ -53,14 +52,14 @@ def cut_points(factored: Factored, legs: int) -> list[int]:
 def balanced(decisions: Decisions, cost_model: CostModel, ranks: int, legs: int) -> Decisions:
     """Cut so that the legs take equal times, with their recomputation and what they send."""
     factored, program = decisions.factored, lower(replace(decisions, pipeline_stages=1, cuts=()))
-    graph, outlines = factored.graph, training_outline(factored)
-    ends = np.array([0, *cut_points(factored, legs), len(outlines)])
-    costs = [stage_cost(stage.body, cost_model) for stage in program.stages]
+    graph, wirings = factored.graph, training_wiring(factored)
+    ends = np.array([0, *cut_points(factored, legs), len(wirings)])
+    costs = [segment_cost(stage.body, cost_model) for stage in program.segments]
     efforts = [(cost.forward, cost.recompute, cost.backward) for cost in costs]
     before = np.cumsum([0, *(sum(e.serial_s for e in each) for each in efforts)])
-    last_read = {value: k for k, each in enumerate(outlines) for value in each.inputs}
-    crossing = np.zeros(len(outlines) + 1)
-    for k, each in enumerate(outlines):
+    last_read = {value: k for k, each in enumerate(wirings) for value in each.inputs}
+    crossing = np.zeros(len(wirings) + 1)
+    for k, each in enumerate(wirings):
         for value in each.outputs:
             size = cost_model.local_bytes(
                 graph.types[value], factored.atoms[value], program.layouts[value]
@@ -77,5 +76,5 @@ def balanced(decisions: Decisions, cost_model: CostModel, ranks: int, legs: int)
     at, cuts = len(ends) - 1, []
     for choice in reversed(choices):
         at = int(choice[at])
-        cuts.append(outlines[ends[at]].number)
+        cuts.append(wirings[ends[at]].number)
     return replace(decisions, pipeline_stages=ranks, cuts=tuple(cuts[::-1]))

@@ -22,9 +22,8 @@ from shardplan.cost.model import Cost, Work
 from shardplan.cost.weights import OPTIMIZERS
 from shardplan.program.decisions import Decisions, Storage
 from shardplan.search.bounds import Pruned
-from shardplan.search.fates import Conversions, Fates, Ledger, Option
 from shardplan.search.linear import ONE, Builder, Linear, constant, total
-from shardplan.search.policies import tidy
+from shardplan.search.policies import Conversions, Fates, Ledger, Option, tidy
 from shardplan.search.portions import Portion
 from shardplan.search.solvers import LinearProblem
 from shardplan.search.space import Kind, Link, Space, Use, Varying, Weight

@@ -5,11 +5,10 @@ from itertools import accumulate
 
 from shardplan.cost.buckets import bucket_costs
 from shardplan.cost.model import CostModel
-from shardplan.cost.stage import stage_cost
-from shardplan.program.actions import passing
+from shardplan.cost.segment import segment_cost
 from shardplan.program.decisions import ActivationPolicy, Decisions, Place
-from shardplan.program.lower import Program, Stage, lower
-from shardplan.program.outline import training_outline
+from shardplan.program.lower import LoweredSegment, Program, lower
+from shardplan.program.wiring import crossing_values, training_wiring
 from shardplan.search.chain import Chain, Link, Mode, joined
 from shardplan.search.policies import policy_fates
 from shardplan.search.problem import Evaluated, Problem
@@ -26,19 +25,22 @@ def nested(problem: Problem, flat: Evaluated) -> Evaluated:
         p: f for block in policy_fates(decisions, cost_model, "full") for p, f in block.items()
     }
     recomputed: dict[Place, ActivationPolicy] = {
-        p: f for p, f in decisions.fates.items() if f == "recompute"
+        p: f for p, f in decisions.policies.items() if f == "recompute"
     }
-    modes: list[dict[Place, ActivationPolicy]] = [{}, recomputed, everything, dict(decisions.fates)]
-    links = _links([lower(replace(decisions, fates=fates)) for fates in modes], cost_model)
+    modes: list[dict[Place, ActivationPolicy]] = [
+        {},
+        recomputed,
+        everything,
+        dict(decisions.policies),
+    ]
+    links = _links([lower(replace(decisions, policies=fates)) for fates in modes], cost_model)
     width = -(-len(links) // _MOST_LINKS)
     groups = [joined(links[first : first + width]) for first in range(0, len(links), width)]
     own = joined(links).modes[-1]
     most = max(own.forward_peak, own.backward_peak) + own.offloaded
     chain = Chain(groups, most * 5 // 4, problem.config.cluster.host_bandwidth)
-    outlines = training_outline(decisions.factored)
-    group_of = {
-        index: k // width for k, each in enumerate(outlines) for index in each.segment.nodes
-    }
+    wirings = training_wiring(decisions.factored)
+    group_of = {index: k // width for k, each in enumerate(wirings) for index in each.segment.nodes}
 
     def priced(budget: int) -> Evaluated:
         route = chain.route(budget)
@@ -50,10 +52,10 @@ def nested(problem: Problem, flat: Evaluated) -> Evaluated:
             if route.modes[group_of[place[0]]] == number
         }
         runs = tuple(
-            (outlines[start * width].number, outlines[stop * width - 1].number + 1)
+            (wirings[start * width].number, wirings[stop * width - 1].number + 1)
             for start, stop in route.checkpoints
         )
-        return problem.price(replace(decisions, fates=fates, checkpoints=runs))
+        return problem.price(replace(decisions, policies=fates, checkpoints=runs))
 
     # The chain knows nothing of the model's state, so the simulator finds the budget that fits.
     budgets = chain.budgets
@@ -69,45 +71,51 @@ def nested(problem: Problem, flat: Evaluated) -> Evaluated:
 def _links(programs: list[Program], cost_model: CostModel) -> list[Link]:
     plain = programs[0]
     decisions: Decisions = plain.decisions
-    graph, outlines = decisions.factored.graph, training_outline(decisions.factored)
+    graph, wirings = decisions.factored.graph, training_wiring(decisions.factored)
 
     def size(value: int) -> int:
         return cost_model.local_bytes(
             graph.types[value], decisions.factored.atoms[value], plain.layouts[value]
         )
 
-    buckets = [bucket_costs(plain, stage, cost_model) for stage in plain.stages]
+    buckets = [bucket_costs(plain, stage, cost_model) for stage in plain.segments]
     # With one micro-batch, the weights' gradients appear as backward goes.
     grown = [sum(b.gradient for b in each) * (decisions.micro_batches == 1) for each in buckets]
     later = [*accumulate(reversed(grown), initial=0)][-2::-1]
-    crossing = [passing(outlines, k) for k in range(len(outlines) + 1)]
+    crossing = [crossing_values(wirings, k) for k in range(len(wirings) + 1)]
     links = []
-    for k, stage in enumerate(plain.stages):
+    for k, stage in enumerate(plain.segments):
         cost, weights = (
-            stage_cost(stage.body, cost_model),
+            segment_cost(stage.body, cost_model),
             sum(b.copy for b in buckets[k] if b.bucket.regathered),
         )
         fetched = [each for each in buckets[k] if each.bucket.residency == "per_use"]
         gather_s = sum(transfer.seconds for each in fetched for transfer in each.gather)
         seconds = max(cost.forward.serial_s, gather_s) + sum(each.fetch_s for each in fetched)
         gradients = {v: size(v) for v in crossing[k + 1] if v in plain.reaches_gradient}
-        given = tuple(gradients.get(value, int(k == len(outlines) - 1)) for value in stage.outputs)
+        given = tuple(gradients.get(value, int(k == len(wirings) - 1)) for value in stage.outputs)
         waiting = later[k] + sum(gradients.values())
         modes = [
-            _mode(p.stages[k], cost_model, given, weights, waiting - sum(given)) for p in programs
+            _mode(p.segments[k], cost_model, given, weights, waiting - sum(given)) for p in programs
         ]
         links.append(
-            Link(seconds, sum(map(size, crossing[k])), cost.skim_peak + weights, waiting, modes)
+            Link(
+                seconds,
+                sum(map(size, crossing[k])),
+                cost.checkpointed_peak + weights,
+                waiting,
+                modes,
+            )
         )
     return links
 
 
 def _mode(
-    stage: Stage, cost_model: CostModel, given: tuple[int, ...], weights: int, others: int
+    stage: LoweredSegment, cost_model: CostModel, given: tuple[int, ...], weights: int, others: int
 ) -> Mode:
-    cost = stage_cost(stage.body, cost_model)
+    cost = segment_cost(stage.body, cost_model)
     outputs = {block for block in cost.outputs if block.slot is None}
-    away = sum(block.size for block in outputs if block.fate == "offload")
+    away = sum(block.size for block in outputs if block.policy == "offload")
     return Mode(
         cost.recompute.serial_s + cost.backward.serial_s,
         cost.own["keep"] + sum(block.size for block in outputs) - away,

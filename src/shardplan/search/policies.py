@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import replace
 
 from shardplan.cost.model import CostModel
-from shardplan.cost.stage import stage_cost
+from shardplan.cost.segment import segment_cost
 from shardplan.program.decisions import THE_OP, ActivationPolicy, Decisions, Place
-from shardplan.program.lower import Body, Compute, Instruction, Stage, lower
-from shardplan.program.outline import training_outline
+from shardplan.program.lower import Body, Compute, Instruction, LoweredSegment, lower
+from shardplan.program.wiring import training_wiring
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.registry import has_trait
 
@@ -22,7 +22,7 @@ def always_kept(factored: Factored, policy: str) -> set[int]:
     """The nodes that are never recomputed: those that a later segment reads and, under the
     selective policy, attention and every other matmul."""
     graph, kept = factored.graph, set[int]()
-    for each in training_outline(factored):
+    for each in training_wiring(factored):
         for value in each.outputs:
             while (node := graph.producer(value)) and node.op.view:
                 value = node.inputs[0]
@@ -41,12 +41,12 @@ def policy_fates(
     factored = decisions.factored
     kinds, kept = block_kinds(factored), always_kept(factored, policy)
     stages = [
-        stage for stage in lower(replace(decisions, fates={})).stages if stage.segment.kind in kinds
+        stage for stage in lower(replace(decisions, policies={})).segments if stage.kind in kinds
     ]
     needed: dict[Body, list[Instruction]] = {}
     blocks = []
     for stage in stages if policy != "none" else ():
-        start = stage.segment.nodes.start
+        start = stage.nodes.start
         if stage.body not in needed:
             wanted = {
                 each
@@ -63,20 +63,20 @@ def tidy(decisions: Decisions, cost_model: CostModel) -> Decisions:
     """Drop each recomputation that backward does not need, and each fate of nothing."""
     fates: dict[Place, ActivationPolicy] = {}
     needed: dict[Body, list[Instruction]] = {}
-    for stage in lower(decisions).stages:
+    for stage in lower(decisions).segments:
         own = [each for each in stage.body.instructions if _has_own_fate(each)]
         if stage.body not in needed:
-            wanted = {each for each in own if each.fate == "recompute"}
+            wanted = {each for each in own if each.policy == "recompute"}
             needed[stage.body] = _worth_replaying(stage.body, wanted, cost_model)
         fates.update({_place(stage, each): "recompute" for each in needed[stage.body]})
-        fates.update({_place(stage, each): "offload" for each in own if each.fate == "offload"})
-    return replace(decisions, fates=fates)
+        fates.update({_place(stage, each): "offload" for each in own if each.policy == "offload"})
+    return replace(decisions, policies=fates)
 
 
 def _worth_replaying(
     body: Body, wanted: set[Instruction], cost_model: CostModel
 ) -> list[Instruction]:
-    cost = stage_cost(body, cost_model)
+    cost = segment_cost(body, cost_model)
     read: set[int] = set()
     worthy = []
     for each in reversed(body.instructions):
@@ -95,5 +95,5 @@ def _has_own_fate(instruction: Instruction) -> bool:
     return instruction.place[1] >= 0
 
 
-def _place(stage: Stage, instruction: Instruction) -> Place:
-    return stage.segment.nodes.start + instruction.place[0], instruction.place[1]
+def _place(stage: LoweredSegment, instruction: Instruction) -> Place:
+    return stage.nodes.start + instruction.place[0], instruction.place[1]

@@ -15,7 +15,7 @@ class Portion(NamedTuple):
 def portions_of(program: Program) -> list[Portion]:
     ranks, count, portions = program.decisions.pipeline_stages, program.decisions.micro_batches, []
     for rank in range(ranks):
-        legs = program.legs_on(rank)
-        in_flight = min((warm_up(rank, ranks, len(program.legs)) + 1) / len(legs), count)
-        portions.append(Portion(tuple(k for leg in legs for k in leg.stages), in_flight))
+        legs = program.virtual_stages_on(rank)
+        in_flight = min((warm_up(rank, ranks, len(program.virtual_stages)) + 1) / len(legs), count)
+        portions.append(Portion(tuple(k for leg in legs for k in leg.segments), in_flight))
     return portions

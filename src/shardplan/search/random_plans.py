@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from shardplan.errors import InputError
 from shardplan.program.decisions import ActivationPolicy, Decisions
-from shardplan.program.outline import training_outline
-from shardplan.program.random_decisions import draw_decisions
+from shardplan.program.random_decisions import random_decisions
+from shardplan.program.wiring import training_wiring
 from shardplan.search.choice import loss_settings
 from shardplan.search.cuts import UncuttableError, cut_points
 from shardplan.search.pins import ImpossiblePinError, Pins, required_strategies
@@ -44,15 +44,22 @@ def draw(problem: Problem, pins: Pins, seed: int) -> Evaluated:
     fates += ["recompute"] if policy == "auto" else []
     fates += ["offload"] if config.search.offload else []
     data_axes = chance.choice(data_axis_options(cost_model))
-    drawn = draw_decisions(
-        factored, mesh, data_axes, count, cost_model.sizes, chance, fates=fates, required=required
+    drawn = random_decisions(
+        factored,
+        mesh,
+        data_axes,
+        count,
+        cost_model.sizes,
+        chance,
+        policies=fates,
+        required=required,
     )
     blocks = policy_fates(drawn, cost_model, policy) if policy != "auto" else []
     forced = {place: fate for block in blocks for place, fate in block.items()}
-    drawn = replace(drawn, fates={**drawn.fates, **forced})
+    drawn = replace(drawn, policies={**drawn.policies, **forced})
     if ranks > 1:
-        outlines, points = training_outline(factored), cut_points(factored, legs)
-        cuts = sorted(outlines[k].number for k in chance.sample(points, legs - 1))
+        wirings, points = training_wiring(factored), cut_points(factored, legs)
+        cuts = sorted(wirings[k].number for k in chance.sample(points, legs - 1))
         drawn = replace(drawn, pipeline_stages=ranks, cuts=tuple(cuts))
     if policy == "auto" and chance.random() < 0.5:
         drawn = _with_checkpoints(drawn, chance)

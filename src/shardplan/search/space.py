@@ -22,8 +22,8 @@ from shardplan.program.decisions import (
     source_layouts,
     stored_mapping,
 )
-from shardplan.program.lower import outline
 from shardplan.program.random_decisions import Requirements
+from shardplan.program.wiring import wire_segments
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Axes, Layout, group_size, real_axes
 from shardplan.sharding.registry import has_trait
@@ -131,7 +131,9 @@ class Space:
     def _fold(self, required: Requirements) -> list[Kind]:
         kinds: dict[object, Kind] = {}
         sequence = []
-        for each in outline(self.factored, [] if self.graph.loss is None else [self.graph.loss]):
+        for each in wire_segments(
+            self.factored, [] if self.graph.loss is None else [self.graph.loss]
+        ):
             offsets = tuple(index - each.segment.nodes.start for index in each.nodes)
             pins = tuple(
                 tuple(s.splits for s in required.get(i, ())) for i in each.nodes if required

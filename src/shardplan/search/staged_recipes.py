@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardplan.cost.buckets import bucket_costs
-from shardplan.cost.stage import stage_cost
+from shardplan.cost.segment import segment_cost
 from shardplan.errors import InputError
 from shardplan.program.decisions import Decisions
 from shardplan.program.lower import lower
@@ -129,7 +129,7 @@ def _checkpointed(problem: Problem, staging: Staging, to_beat: float) -> Tuned:
         fates = {
             p: f for block in policy_fates(plain, cost_model, policy) for p, f in block.items()
         }
-        decisions = balanced(replace(plain, fates=fates), cost_model, ranks, staging.legs)
+        decisions = balanced(replace(plain, policies=fates), cost_model, ranks, staging.legs)
         return Tuned(problem.price(decisions), staging.roles, policy)
 
     if (policy := problem.config.search.recompute) != "auto":
@@ -139,24 +139,24 @@ def _checkpointed(problem: Problem, staging: Staging, to_beat: float) -> Tuned:
     if not (full := under("full")).priced.fits:
         return min(none, full, key=lambda tuned: tuned.priced.sort_key)
     program, kinds = full.priced.simulation.program, block_kinds(plain.factored)
-    numbers = [k for k, stage in enumerate(program.stages) if stage.segment.kind in kinds]
+    numbers = [k for k, stage in enumerate(program.segments) if stage.kind in kinds]
     blocks = dict(zip(numbers, policy_fates(plain, cost_model, "full"), strict=True))
     own = [
-        [blocks[k] for leg in program.legs_on(rank) for k in leg.stages if k in blocks]
+        [blocks[k] for leg in program.virtual_stages_on(rank) for k in leg.segments if k in blocks]
         for rank in range(ranks)
     ]
 
     def with_first(counts: list[int]) -> Evaluated:
         chosen = (block for each, n in zip(own, counts, strict=True) for block in each[:n])
         fates = {place: fate for block in chosen for place, fate in block.items()}
-        return problem.price(replace(program.decisions, fates=fates))
+        return problem.price(replace(program.decisions, policies=fates))
 
     # Stages do not share memory, so one simulation halves the range of each.
     too_few, enough = [-1] * ranks, list(map(len, own))
     while any(high - low > 1 for low, high in zip(too_few, enough, strict=True)):
         middle = [(low + high + 1) // 2 for low, high in zip(too_few, enough, strict=True)]
         trial = with_first(middle)
-        for rank, replay in enumerate(trial.simulation.replays):
+        for rank, replay in enumerate(trial.simulation.stages):
             (enough if replay.peak.peak <= trial.limit else too_few)[rank] = middle[rank]
     fewest = Tuned(
         with_first(enough), staging.roles, f"full on {sum(enough)} of {len(blocks)} blocks"
@@ -227,12 +227,12 @@ class _Screen:
     def _measure(self, staging: Staging) -> _Totals:
         roles, program = staging.roles, lower(uncut(self._problem, staging))
         cost_model = self._problem.cost_model(roles.mesh, staging.micro_batches)
-        costs = [stage_cost(stage.body, cost_model) for stage in program.stages]
+        costs = [segment_cost(stage.body, cost_model) for stage in program.segments]
         seconds = [cost.forward.compute_s + cost.backward.compute_s for cost in costs]
         outputs = [sum(block.size for block in set(cost.outputs)) for cost in costs]
         weights = [
             w
-            for s in program.stages
+            for s in program.segments
             for b in bucket_costs(program, s, cost_model)
             for w in b.members
         ]

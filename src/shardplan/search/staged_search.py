@@ -92,7 +92,7 @@ def _held_sends(problem: Problem, cut: Decisions, group: range) -> int:
     """What an interleaved schedule holds until the step ends, of which the model knows nothing."""
     if len(cut.cuts) < cut.pipeline_stages:
         return 0
-    replays = problem.price(cut).simulation.replays
+    replays = problem.price(cut).simulation.stages
     sent = (
         (t.nbytes * n for t, n in replays[rank].transfers.items() if t.kind == "send")
         for rank in group
@@ -101,7 +101,7 @@ def _held_sends(problem: Problem, cut: Decisions, group: range) -> int:
 
 
 def _peak(priced: Evaluated, group: range) -> int:
-    return max(priced.simulation.replays[rank].peak.peak for rank in group)
+    return max(priced.simulation.stages[rank].peak.peak for rank in group)
 
 
 def _fits(priced: Evaluated, group: range) -> bool:
@@ -110,9 +110,9 @@ def _fits(priced: Evaluated, group: range) -> bool:
 
 def _pays_for_memory(priced: Evaluated, first: int) -> bool:
     decisions, program = priced.decisions, priced.simulation.program
-    stages = [program.stages[k] for leg in program.legs_on(first) for k in leg.stages]
+    stages = [program.segments[k] for leg in program.virtual_stages_on(first) for k in leg.segments]
     stored = (decisions.parameters[name] for stage in stages for name in stage.parameters)
-    return bool(decisions.fates or decisions.offloaded_state) or any(
+    return bool(decisions.policies or decisions.offloaded_state) or any(
         each.residency == "per_use" for each in stored
     )
 
@@ -120,15 +120,20 @@ def _pays_for_memory(priced: Evaluated, first: int) -> bool:
 def _spliced(early: Decisions, late: Decisions, first: int) -> Decisions:
     """`late` on the stages from `first` on, and `early` before."""
     program = lower(early)
-    legs = [leg for rank in range(first, early.pipeline_stages) for leg in program.legs_on(rank)]
-    nodes = {i for leg in legs for k in leg.stages for i in program.stages[k].segment.nodes}
-    names = {name for name, homes in program.homes.items() if homes[0] >= first}
+    legs = [
+        leg
+        for rank in range(first, early.pipeline_stages)
+        for leg in program.virtual_stages_on(rank)
+    ]
+    nodes = {i for leg in legs for k in leg.segments for i in program.segments[k].nodes}
+    names = {name for name, homes in program.parameter_stages.items() if homes[0] >= first}
     pairs = enumerate(zip(early.strategies, late.strategies, strict=True))
-    fates = {place: fate for place, fate in early.fates.items() if place[0] not in nodes}
+    fates = {place: fate for place, fate in early.policies.items() if place[0] not in nodes}
     return replace(
         early,
         strategies=[pair[index in nodes] for index, pair in pairs],
         parameters={n: (late if n in names else early).parameters[n] for n in early.parameters},
-        fates=fates | {place: fate for place, fate in late.fates.items() if place[0] in nodes},
+        policies=fates
+        | {place: fate for place, fate in late.policies.items() if place[0] in nodes},
         offloaded_state=(early.offloaded_state - names) | (late.offloaded_state & names),
     )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from shardplan.cost.weights import WeightCost
-from shardplan.program.decisions import Storage, route
+from shardplan.program.decisions import Storage, unsharding
 from shardplan.search.space import Space, Weight
 
 _START_UP = 0.3
@@ -44,7 +44,9 @@ class Traffic(NamedTuple):
 
 def traffic(space: Space, weight: Weight, storage: Storage, cost: WeightCost) -> Traffic:
     cost_model, count = space.cost_model, space.micro_batches
-    way = route(space.factored.atoms[weight.value], storage.layout, storage.stored, cost_model.mesh)
+    way = unsharding(
+        space.factored.atoms[weight.value], storage.layout, storage.stored, cost_model.mesh
+    )
 
     def share(name: str, axes: tuple[int, ...], size: int) -> Passage | None:
         if not axes or not size:

@@ -130,7 +130,7 @@ def exchange(
     header = [*header, *[0] * (HEADER_LENGTH - len(header))]
     summary = summarize(ranks, header, activity, wait, within_stage=within_stage)
     own = torch.tensor(header, device="cpu")
-    table = own.repeat(ranks.world_size // (ranks.stages if within_stage else 1), 1)
+    table = own.repeat(ranks.world_size // (ranks.pipeline_degree if within_stage else 1), 1)
     if summary.least != summary.most:
         group = ranks.stage_host_group if within_stage else ranks.host_group
         all_gather_single(table.view(-1), own, group=group)

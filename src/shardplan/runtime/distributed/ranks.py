@@ -41,7 +41,7 @@ class Ranks(Peers):
         self, mesh: Mesh, device: torch.device, stages: int = 1, backend: Backend | None = None
     ) -> None:
         """`backend` is the device's own, unless a dry run stands in for another."""
-        self.mesh, self.device, self.stages = mesh, device, stages
+        self.mesh, self.device, self.pipeline_degree = mesh, device, stages
         self.backend = backend or (CUDA if device.type == "cuda" else GLOO)
         self.world_size = stages * math.prod(mesh)
         self.stage, rank = divmod(dist.get_rank(), math.prod(mesh))

@@ -17,7 +17,7 @@ from shardplan.compat.torch_private import OpOverload, schema
 from shardplan.ir.graph import Named, Operand
 from shardplan.ir.sizes import BATCH, STEP_BATCH, Symbolic, symbols_in
 from shardplan.program.fusion import Fused, as_planned, fused, op_of
-from shardplan.program.lower import Body, Compute, Instruction, Program, Reshard, Stage
+from shardplan.program.lower import Body, Compute, Instruction, LoweredSegment, Program, Reshard
 from shardplan.runtime.execution.compiled import Compiled
 from shardplan.sharding.batching import VALUE_ARGUMENTS
 from shardplan.sharding.kernels.calls import (
@@ -40,15 +40,17 @@ class Code:
     forward: Callable[..., tuple[torch.Tensor, ...]]
     """`forward(frame, *inputs)` returns the outputs."""
     replay: Callable[..., object]
-    """`replay(frame, *replay_inputs)` runs the recomputed instructions again."""
+    """`replay(frame, *recompute_inputs)` runs the recomputed instructions again."""
 
 
-def generate(program: Program, stage: Stage, objects: Objects, compiled: bool = False) -> Code:
-    body = fused(stage.body) if compiled else stage.body
-    writer = _Writer(program, stage, body, objects)
+def generate(
+    program: Program, segment: LoweredSegment, objects: Objects, compiled: bool = False
+) -> Code:
+    body = fused(segment.body) if compiled else segment.body
+    writer = _Writer(program, segment, body, objects)
     parts = [writer.function("forward", body.inputs, body.instructions, body.outputs)]
-    if stage.body.replayed:
-        parts.append(writer.function("replay", body.replay_inputs, body.replayed, ()))
+    if segment.body.recomputed:
+        parts.append(writer.function("replay", body.recompute_inputs, body.recomputed, ()))
     namespace = _defined("\n\n".join(parts), writer.namespace)
     source = "\n\n".join([*writer.kernels.values(), *parts])
     return Code(source, namespace["forward"], namespace.get("replay", tuple))
@@ -86,12 +88,14 @@ def _kernel(
 
 
 class _Writer:
-    def __init__(self, program: Program, stage: Stage, body: Body, objects: Objects) -> None:
+    def __init__(
+        self, program: Program, segment: LoweredSegment, body: Body, objects: Objects
+    ) -> None:
         self._decisions = program.decisions
         self._graph = program.decisions.factored.graph
         self._body = body
-        self._numbers = {each: number for number, each in enumerate(stage.body.instructions)}
-        self._start = stage.segment.nodes.start
+        self._numbers = {each: number for number, each in enumerate(segment.body.instructions)}
+        self._start = segment.nodes.start
         self._objects = objects
         self.namespace: dict[str, Any] = dict(_BASICS)
         self.kernels: dict[str, str] = {}
@@ -106,9 +110,9 @@ class _Writer:
     ) -> str:
         last_use = {t: i for i, each in enumerate(instructions) for t in each.inputs + each.outputs}
         lines = []
-        unheld = set(self._body.replay_inputs) if name == "forward" else set()
+        unheld = set(self._body.recompute_inputs) if name == "forward" else set()
         for i, instruction in enumerate(instructions):
-            for tensor in instruction.inputs if instruction.fate == "recompute" else ():
+            for tensor in instruction.inputs if instruction.policy == "recompute" else ():
                 lines += [f"frame.hold({tensor}, x{tensor})"] * (tensor in unheld)
                 unheld.discard(tensor)
             lines += self._lines(instruction)
@@ -129,7 +133,7 @@ class _Writer:
         targets = _names(instruction.outputs)
 
         def called(function: str, *arguments: str) -> str:
-            if instruction.fate == "keep":
+            if instruction.policy == "keep":
                 return f"{function}({', '.join(arguments)})"
             return f"frame.track({', '.join([str(number), function, *arguments])})"
 

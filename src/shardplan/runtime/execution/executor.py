@@ -1,6 +1,6 @@
 """Runs a program's actions in order, with each one's traffic started an action ahead.
 
-Every stage has an autograd graph of its own, and backward is called on one at a time.
+Every segment has an autograd graph of its own, and backward is called on one at a time.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from shardplan.ir.sizes import Sizes
-from shardplan.program.actions import Action, Leg
 from shardplan.program.buckets import buckets_of
 from shardplan.program.groups import groups_used
 from shardplan.program.lower import Program
+from shardplan.program.virtual_stages import SegmentRun, VirtualStage
 from shardplan.runtime.distributed.ranks import Ranks
 from shardplan.runtime.execution.codegen import generate
 from shardplan.runtime.execution.frame import Frame, MicroBatch
@@ -40,19 +40,21 @@ class Executable:
     ) -> None:
         ranks.groups.prepare(groups_used(program))
         self.program, self.ranks, self.host = program, ranks, host
-        self.stages = {
-            k: program.stages[k] for leg in program.legs_on(ranks.stage) for k in leg.stages
+        self.segments = {
+            k: program.segments[k]
+            for leg in program.virtual_stages_on(ranks.stage)
+            for k in leg.segments
         }
-        firsts = {stage.body: stage for stage in reversed(self.stages.values())}
+        firsts = {segment.body: segment for segment in reversed(self.segments.values())}
         self.code = {
-            body: generate(program, stage, objects, compiled) for body, stage in firsts.items()
+            body: generate(program, segment, objects, compiled) for body, segment in firsts.items()
         }
         packing = cache(partial(Packing, ranks=ranks))
         self.packings = {
-            k: list(map(packing, buckets_of(program, stage, ranks.backend)))
-            for k, stage in self.stages.items()
+            k: list(map(packing, buckets_of(program, segment, ranks.backend)))
+            for k, segment in self.segments.items()
         }
-        self.offloads = "offload" in program.decisions.fates.values()
+        self.offloads = "offload" in program.decisions.policies.values()
         if not ranks.backend.is_cuda:
             keep_freed_memory()
 
@@ -64,8 +66,10 @@ class Step:
         self.executable = executable
         names = executable.program.decisions.factored.parameter_names
         self._parameters = {
-            (k, packing): [parameters[names[stage.inputs[m.slot]]] for m in packing.bucket.members]
-            for k, stage in executable.stages.items()
+            (k, packing): [
+                parameters[names[segment.inputs[m.slot]]] for m in packing.bucket.members
+            ]
+            for k, segment in executable.segments.items()
             for packing in executable.packings[k]
         }
         self._held: dict[tuple[int, Packing], Weights] = {}
@@ -93,9 +97,9 @@ class Step:
         self._leaving = leave
 
     def reduce(self, k: int, gradients: dict[int, Tensor], last: bool) -> None:
-        """Take a stage's weights' gradients out of `gradients`, and start to reduce them."""
+        """Take a segment's weights' gradients out of `gradients`, and start to reduce them."""
         self.settle(last)
-        inputs = self.executable.stages[k].inputs
+        inputs = self.executable.segments[k].inputs
         for packing in self.executable.packings[k]:
             if packing.bucket.trainable:
                 own = [gradients.pop(inputs[m.slot], None) for m in packing.bucket.members]
@@ -115,7 +119,13 @@ class Run:
     """One micro-batch's way through one leg, there and back."""
 
     def __init__(
-        self, step: Step, leg: Leg, values: dict[int, Tensor], sizes: Sizes, seed: int, last: bool
+        self,
+        step: Step,
+        leg: VirtualStage,
+        values: dict[int, Tensor],
+        sizes: Sizes,
+        seed: int,
+        last: bool,
     ) -> None:
         """`values` has the inputs, buffers and counts, and what the leg receives. Backward adds to
         the `.grad` of an input that has one."""
@@ -125,7 +135,7 @@ class Run:
             executable.ranks, executable.host, sizes, seed, executable.offloads
         )
         self._training = torch.is_grad_enabled()
-        self._is_final = leg is executable.program.legs[-1]
+        self._is_final = leg is executable.program.virtual_stages[-1]
         self._frames: dict[int, Frame] = {}
         self._gradients: dict[int, Tensor] = {}
         graph = executable.program.decisions.factored.graph
@@ -149,7 +159,7 @@ class Run:
             # The gradient of a replicated value is partial.
             mesh = self._shared.ranks.mesh
             count = group_size(mesh, real_axes(mesh))
-            self._frames[self._leg.stages[-1]].given = [
+            self._frames[self._leg.segments[-1]].given = [
                 grad if grad is None or count == 1 else grad / count for grad in given
             ]
         else:
@@ -164,7 +174,7 @@ class Run:
                 total.add_(self._gradients.pop(value))
         return [self._gradients.pop(value, None) for value in self._leg.received]
 
-    def _perform(self, actions: Sequence[Action]) -> list[Tensor]:
+    def _perform(self, actions: Sequence[SegmentRun]) -> list[Tensor]:
         results: list[Tensor] = []
         with self._isolated():
             following: Frame | None = self._frame(actions[0])
@@ -183,18 +193,20 @@ class Run:
                     results = self._run_forward(frame, action)
         return results
 
-    def _frame(self, action: Action) -> Frame:
-        k, executable = action.stage, self._step.executable
+    def _frame(self, action: SegmentRun) -> Frame:
+        k, executable = action.segment, self._step.executable
         if action.kind == "backward":
             return self._frames[k]
         is_final_use = self._last and (action.kind == "forward" or not self._training)
-        stage, weights = executable.stages[k], self._step.weights(k, is_final_use)
-        frame = Frame(self._shared, executable.program, stage, executable.code[stage.body], weights)
+        segment, weights = executable.segments[k], self._step.weights(k, is_final_use)
+        frame = Frame(
+            self._shared, executable.program, segment, executable.code[segment.body], weights
+        )
         if action.kind == "forward" and self._training:
             self._frames[k] = frame
         return frame
 
-    def _prepare(self, action: Action) -> Frame:
+    def _prepare(self, action: SegmentRun) -> Frame:
         """Send for what the next action needs."""
         frame = self._frame(action)
         frame.start_gathers()
@@ -202,9 +214,9 @@ class Run:
             frame.saved.prefetch()
         return frame
 
-    def _run_forward(self, frame: Frame, action: Action) -> list[Tensor]:
-        stage, values = frame.stage, self._values
-        inputs = [values[value] for value in stage.inputs]
+    def _run_forward(self, frame: Frame, action: SegmentRun) -> list[Tensor]:
+        segment, values = frame.segment, self._values
+        inputs = [values[value] for value in segment.inputs]
         for value in action.dropped:
             values.pop(value, None)
         with torch.set_grad_enabled(self._training):
@@ -212,17 +224,17 @@ class Run:
         if not action.back_to_back:
             frame.free_weights()
         self._step.end_action(frame.saved.leave)
-        if stage is self._step.executable.program.stages[-1]:
+        if segment is self._step.executable.program.segments[-1]:
             return outputs
-        made = zip(stage.outputs, outputs, strict=True)
+        made = zip(segment.outputs, outputs, strict=True)
         values.update((value, tensor) for value, tensor in made if value not in action.dropped)
         return []
 
-    def _run_backward(self, frame: Frame, action: Action) -> None:
-        del self._frames[action.stage]
+    def _run_backward(self, frame: Frame, action: SegmentRun) -> None:
+        del self._frames[action.segment]
         frame.run_backward(self._gradients)
         self._step.end_action(lambda: None)
-        self._step.reduce(action.stage, self._gradients, self._last)
+        self._step.reduce(action.segment, self._gradients, self._last)
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""One run of one stage: its weights, its saved tensors and its autograd graph."""
+"""One run of one segment: its weights, its saved tensors and its autograd graph."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardplan.ir.sizes import Sizes
-from shardplan.program.lower import Program, Reshard, Stage
+from shardplan.program.lower import LoweredSegment, Program, Reshard
 from shardplan.runtime.distributed.collectives import (
     Change,
     converter,
@@ -48,13 +48,13 @@ class Frame:
         self,
         shared: MicroBatch,
         program: Program,
-        stage: Stage,
+        segment: LoweredSegment,
         code: Code,
         weights: dict[Packing, Weights],
     ) -> None:
-        self._shared, self.stage, self._code, self._weights = shared, stage, code, weights
+        self._shared, self.segment, self._code, self._weights = shared, segment, code, weights
         self._types = program.decisions.factored.graph.types
-        self.saved = SavedTensors(stage.body, shared.marks, shared.host)
+        self.saved = SavedTensors(segment.body, shared.marks, shared.host)
         self.sizes, self.device, self.ranks = shared.sizes, shared.ranks.device, shared.ranks
         self.length, self.start = shared.scope["length"], shared.scope["start"]
         self.hold: Callable[..., None] = self.saved.hold
@@ -75,7 +75,7 @@ class Frame:
     def seed(self, node: int, axes: Axes) -> None:
         """Replicas draw the same numbers, shards draw different ones, and so does a replay."""
         shard = self._shared.ranks.position.index(axes)
-        key = self._shared.seed, self.stage.segment.nodes.start + node, shard
+        key = self._shared.seed, self.segment.nodes.start + node, shard
         self._shared.generator.manual_seed(hash(key) % 2**63)
 
     def start_gathers(self) -> None:
@@ -83,19 +83,19 @@ class Frame:
             weights.start()
 
     def enter(self, values: dict[int, Tensor]) -> None:
-        """Add the stage's own parameters to `values`."""
+        """Add the segment's own parameters to `values`."""
         self.start_gathers()
         for packing, weights in self._weights.items():
-            slots = (self.stage.inputs[member.slot] for member in packing.bucket.members)
+            slots = (self.segment.inputs[member.slot] for member in packing.bucket.members)
             values.update(zip(slots, weights.get(), strict=True))
         self._weights = {p: w for p, w in self._weights.items() if p.bucket.regathered}
 
     def run(self, inputs: list[Tensor], saves: bool) -> list[Tensor]:
         """A run that saves nothing still builds its graph, so that it takes the same kernels."""
-        stage, handover = self.stage, self._handover
+        segment, handover = self.segment, self._handover
         if torch.is_grad_enabled():
-            slots = [i for i, v in enumerate(stage.inputs) if self._types[v].differentiable]
-            handover.inputs = [stage.inputs[slot] for slot in slots]
+            slots = [i for i, v in enumerate(segment.inputs) if self._types[v].differentiable]
+            handover.inputs = [segment.inputs[slot] for slot in slots]
             entered = _Enter.apply(self._shared.anchor, handover, [inputs[i] for i in slots])
             for slot, tensor in zip(slots, entered, strict=True):
                 inputs[slot] = tensor
@@ -107,7 +107,7 @@ class Frame:
         return [output.detach() for output in outputs]
 
     def _saving(self) -> AbstractContextManager[Any]:
-        hooked = self.stage.body.replayed or self._shared.offloads
+        hooked = self.segment.body.recomputed or self._shared.offloads
         return self.saved.hooks() if hooked else nullcontext()
 
     def _discarding(self) -> AbstractContextManager[Any]:
@@ -116,13 +116,13 @@ class Frame:
         return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda never: never)
 
     def _close_graph(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """An input that later stages read too goes out again, so that autograd adds this stage's
+        """An input that later segments read too goes out again, so that autograd adds this segment's
         gradient to theirs in place."""
-        stage, handover = self.stage, self._handover
+        segment, handover = self.segment, self._handover
         handover.outputs = [i for i, output in enumerate(outputs) if output.requires_grad]
-        handover.passed = [value for value in handover.inputs if value not in stage.finished]
+        handover.passed = [value for value in handover.inputs if value not in segment.finished]
         ends = [outputs[i] for i in handover.outputs]
-        ends += [inputs[stage.inputs.index(value)] for value in handover.passed]
+        ends += [inputs[segment.inputs.index(value)] for value in handover.passed]
         self._end = _Leave.apply(handover, *ends) if ends else None
 
     def free_weights(self) -> None:
@@ -130,7 +130,7 @@ class Frame:
             weights.free()
 
     def resume(self) -> None:
-        """Bring back what this stage's backward needs. Autograd alone then holds the weights, so
+        """Bring back what this segment's backward needs. Autograd alone then holds the weights, so
         each goes as its gradient comes."""
         self.saved.prefetch()
         self.start_gathers()
@@ -139,10 +139,10 @@ class Frame:
         self._weights = {}
 
     def run_backward(self, gradients: dict[int, Tensor]) -> None:
-        """Replace the gradients of the stage's outputs by those of its inputs."""
+        """Replace the gradients of the segment's outputs by those of its inputs."""
         handover, given = self._handover, self.given
         if given is None:
-            given = [gradients.pop(value, None) for value in self.stage.outputs]
+            given = [gradients.pop(value, None) for value in self.segment.outputs]
         handover.grads = [given[position] for position in handover.outputs]
         handover.grads += [gradients.pop(value, None) for value in handover.passed]
         given.clear()
@@ -157,7 +157,7 @@ class Frame:
 
 
 class _Handover:
-    """Carries gradients into and out of a stage's graph, which must not keep its frame alive."""
+    """Carries gradients into and out of a segment's graph, which must not keep its frame alive."""
 
     def __init__(self) -> None:
         self.inputs: list[int] = []
@@ -167,7 +167,7 @@ class _Handover:
 
 
 class _Enter(torch.autograd.Function):
-    """Starts a stage's graph. A leaf would keep its tensor alive until backward."""
+    """Starts a segment's graph. A leaf would keep its tensor alive until backward."""
 
     @staticmethod
     def forward(
@@ -184,7 +184,7 @@ class _Enter(torch.autograd.Function):
 
 
 class _Leave(torch.autograd.Function):
-    """Ends a stage's graph. Gradients passed to `backward` itself would live until it returns."""
+    """Ends a segment's graph. Gradients passed to `backward` itself would live until it returns."""
 
     @staticmethod
     def forward(ctx: Any, handover: _Handover, *outputs: Tensor) -> Tensor:

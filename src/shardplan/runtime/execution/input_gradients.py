@@ -47,7 +47,7 @@ class InputGradients:
         """One for each of `sources`. Every rank that holds the same rows has a part of the sum."""
         ranks, waiting = self._ranks, []
         for value, total in self._totals.items():
-            if ranks.stages > 1 and total.numel():
+            if ranks.pipeline_degree > 1 and total.numel():
                 dist.all_reduce(total, group=ranks.stage_group)
             split = self._program.layouts[value].axes
             if axes := tuple(axis for axis in real_axes(ranks.mesh) if axis not in split):

@@ -16,7 +16,7 @@ Wait = Callable[[], object]
 _ALIGNMENT = 256
 
 
-class Link(Protocol):
+class HostLink(Protocol):
     """Host memory, and copies to and from it that run beside the computation, in order."""
 
     def allocate(self, size: int) -> Tensor: ...
@@ -71,7 +71,7 @@ class ScratchFileLink:
         return self._copier.submit(lambda: pair.pop(0).copy_(pair.pop()) is None).result
 
 
-def link_to_host(device: torch.device) -> Link:
+def link_to_host(device: torch.device) -> HostLink:
     return CudaLink(device) if device.type == "cuda" else ScratchFileLink()
 
 
@@ -81,7 +81,7 @@ class HostMemory:
     Until then a range is lent again at the same size. Copies run in order, so that is safe.
     """
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: HostLink) -> None:
         self.link = link
         self.bytes_sent = 0
         self._blocks: list[Tensor] = []

@@ -24,7 +24,7 @@ class Packing:
         self.shapes: list[list[int]] = []
         self.recuts = [_recut(member, ranks) for member in bucket.members]
         for member in bucket.members:
-            stored, dim = member.storage.stored, member.route.dim
+            stored, dim = member.storage.stored, member.unsharding.dim
             shape = [
                 ranks.position.bounds(*pair)[1] for pair in zip(member.shape, stored, strict=True)
             ]
@@ -55,15 +55,15 @@ class Packing:
 
 def _recut(member: Member, ranks: Ranks) -> list[tuple[Change, Change]]:
     """The changes, each with its transpose, that follow the bucket's gather."""
-    way, (layout, stored, _), atoms = member.route, member.storage, member.atoms
+    way, (layout, stored, _), atoms = member.unsharding, member.storage, member.atoms
     changes: list[tuple[Change, Change]] = []
-    for dim in way.recut:
+    for dim in way.resharded_dims:
         if axes := tuple(axis for axis in stored[dim] if axis not in way.axes):
             cut = Cut.of(ranks.position, dim, member.shape[dim], axes, axes)
             changes.append(
                 (partial(gather, ranks, axes, cut), partial(reduce_scatter, ranks, axes, cut))
             )
-    inner = [atom for dim in way.recut for atom in atoms.spans[dim]]
+    inner = [atom for dim in way.resharded_dims for atom in atoms.spans[dim]]
     whole = Layout(tuple(() if a in inner else axes for a, axes in enumerate(layout.splits)))
     if whole != layout:
         view = AtomView(atoms, None, {}, ranks.position)

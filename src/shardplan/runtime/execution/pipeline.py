@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardplan.compat.torch_private import ScheduledStage, pipeline_schedule
 from shardplan.ir.sizes import Sizes, evaluate
-from shardplan.program.actions import Leg
+from shardplan.program.virtual_stages import VirtualStage
 from shardplan.runtime.distributed.ranks import Ranks
 from shardplan.runtime.execution.executor import Executable, Run, Step
 from shardplan.sharding.layout import Layout
@@ -68,11 +68,13 @@ class _Stage(ScheduledStage):
 
     def __init__(self, executable: Executable, number: int) -> None:
         program, ranks = executable.program, executable.ranks
-        super().__init__(number, len(program.legs), ranks.stage, ranks.stages, ranks.device)
-        self._leg: Leg = program.legs[number]
+        super().__init__(
+            number, len(program.virtual_stages), ranks.stage, ranks.pipeline_degree, ranks.device
+        )
+        self._leg: VirtualStage = program.virtual_stages[number]
         self._post = Post(executable)
         self._reaches_gradient = program.reaches_gradient
-        self._is_interleaved = len(program.legs) > ranks.stages
+        self._is_interleaved = len(program.virtual_stages) > ranks.pipeline_degree
 
     def begin(self, step: Step, inputs: Sequence[MicroBatchInputs]) -> None:
         self._step, self._inputs = step, inputs
@@ -132,7 +134,7 @@ class _Stage(ScheduledStage):
 class Pipeline:
     def __init__(self, executable: Executable) -> None:
         self._executable, self._ranks, program = executable, executable.ranks, executable.program
-        numbers = range(self._ranks.stage, len(program.legs), self._ranks.stages)
+        numbers = range(self._ranks.stage, len(program.virtual_stages), self._ranks.stages)
         self._stages = [_Stage(executable, number) for number in numbers]
         self._run_schedule = pipeline_schedule(self._stages, program.decisions.micro_batches)
         # NCCL needs all of a group in its first call, and a send has only two.
@@ -160,7 +162,7 @@ class Pipeline:
         values = program.decisions.factored.graph.parameters
         shared = {
             name: homes
-            for name, homes in program.homes.items()
+            for name, homes in program.parameter_stages.items()
             if own in homes and len(homes) > 1 and values[name] in program.reaches_gradient
         }
         earlier = {name: parameters[name].grad for name in shared}
@@ -194,17 +196,17 @@ def evaluate_in_turn(
     program, ranks, post = executable.program, executable.ranks, Post(executable)
     step, outputs = Step(executable, parameters), []
     dist.all_reduce(torch.zeros(1, device=ranks.device), group=ranks.stage_group)
-    for number in range(ranks.stage, len(program.legs), ranks.stages):
-        leg = program.legs[number]
+    for number in range(ranks.stage, len(program.virtual_stages), ranks.pipeline_degree):
+        leg = program.virtual_stages[number]
         received = {value: post.buffer(value, given.sizes) for value in leg.received}
         _exchange(post.receives(received, number - 1))
         outputs = Run(step, leg, given.values() | received, given.sizes, given.seed, True).forward()
         _exchange(post.sends(list(map(post.flat, leg.sent, outputs)), number + 1))
     decisions, results = program.decisions, []
-    for position, value in enumerate(program.stages[-1].outputs):
+    for position, value in enumerate(program.segments[-1].outputs):
         layout = decisions.factored.rows_layout(value, decisions.data_axes)
         results.append(post.buffer(value, given.sizes, layout))
-        if ranks.stage == ranks.stages - 1:
+        if ranks.stage == ranks.pipeline_degree - 1:
             results[-1].copy_(outputs[position])
         _from_last_stage(ranks, post.flat(value, results[-1]))
     return results
@@ -213,5 +215,5 @@ def evaluate_in_turn(
 def _from_last_stage(ranks: Ranks, tensor: Tensor) -> Tensor:
     if tensor.numel():
         data = tensor.view(-1).view(torch.uint8)
-        dist.broadcast(data, group=ranks.stage_group, group_src=ranks.stages - 1)
+        dist.broadcast(data, group=ranks.stage_group, group_src=ranks.pipeline_degree - 1)
     return tensor

@@ -1,4 +1,4 @@
-"""Carries out the fate of each tensor that a segment saves for backward.
+"""Carries out the policy of each tensor that a segment saves for backward.
 
 Autograd is handed a box in place of each saved tensor. When the segment ends, the boxes of
 recomputed and offloaded storages are emptied; before its backward they are filled again.
@@ -63,7 +63,7 @@ class SavedTensors:
     def __init__(self, body: Body, marks: Marks, host: Callable[[], HostMemory]) -> None:
         self._body, self._marks, self._host = body, marks, host
         self._boxes: list[Box] = []
-        self._replay_inputs: dict[int, tuple[Box, bool]] = {}
+        self._recompute_inputs: dict[int, tuple[Box, bool]] = {}
         self._missing: dict[Origin, list[ref[Box]]] = {}
         self._trips: list[ref[Offloaded]] = []
         self._replaying = False
@@ -77,7 +77,7 @@ class SavedTensors:
 
     def hold(self, number: int, tensor: Tensor) -> None:
         """Keep a tensor that recomputation starts from."""
-        self._replay_inputs[number] = self._pack(tensor), tensor.requires_grad
+        self._recompute_inputs[number] = self._pack(tensor), tensor.requires_grad
 
     def track(self, number: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run an instruction that is not kept, and note the storages that it makes."""
@@ -87,7 +87,7 @@ class SavedTensors:
         tensors: list[Any] = [*tensors_in(result), *(box.tensor for box in self._boxes[first:])]
         storages = {id(tensor.untyped_storage()): tensor.untyped_storage() for tensor in tensors}
         made = [storage for key, storage in storages.items() if key not in given]
-        recomputed = self._body.instructions[number].fate == "recompute"
+        recomputed = self._body.instructions[number].policy == "recompute"
         for position, storage in enumerate(made):
             if not self._replaying:
                 self._marks[storage] = Mark(self if recomputed else None, (number, position))
@@ -100,7 +100,7 @@ class SavedTensors:
 
     def finish(self) -> None:
         """Empty the boxes of what is recomputed, and start sending what is offloaded."""
-        starts = {box for box, _ in self._replay_inputs.values()}
+        starts = {box for box, _ in self._recompute_inputs.values()}
         for box in self._boxes:
             storage = box.open().untyped_storage()
             mark = self._marks.get(storage)
@@ -126,11 +126,11 @@ class SavedTensors:
 
     def restore(self, replay: Callable[..., object]) -> None:
         """Every rank replays, whatever it is missing, since a replay may hold collectives."""
-        if self._replaying or not self._body.replayed:
+        if self._replaying or not self._body.recomputed:
             return
         self._replaying = True
         # Forward holds them in the order in which the replay first reads them.
-        held, self._replay_inputs = list(self._replay_inputs.values()), {}
+        held, self._recompute_inputs = list(self._recompute_inputs.values()), {}
         inputs: Sequence[Tensor] = [box.open().detach().requires_grad_(flag) for box, flag in held]
         with torch.enable_grad(), self.hooks():
             replay(*inputs)

@@ -52,7 +52,7 @@ def _total_norm(
     _refuse_one_by_one(ranks, grads, counted, models)
     own = stock(counted, norm_type, False, foreach)
     own = read_whole(own, "clip_grad_norm_") if isinstance(own, ShardedTensor) else own
-    norms = torch.empty(ranks.stages, dtype=torch.float32, device=ranks.device)
+    norms = torch.empty(ranks.pipeline_degree, dtype=torch.float32, device=ranks.device)
     all_gather_single(norms, own.to(norms).view(1), group=ranks.stage_group)
     return replicated(stock([norms], norm_type, error_if_nonfinite), ranks.device_mesh)
 
@@ -64,7 +64,7 @@ def _counted_here(grads: Sequence[Tensor], models: list[Any], ranks: Ranks) -> l
         id(parameter.grad)
         for model in models
         for name, parameter in model.named_parameters()
-        if model._shardplan.homes[name][0] != ranks.stage
+        if model._shardplan.parameter_stages[name][0] != ranks.stage
     }
     if ranks.stage > 0:
         copies |= {id(grad) for grad in grads if not isinstance(grad, ShardedTensor)}
@@ -81,7 +81,7 @@ def _refuse_one_by_one(
         ranks, "clip_grad_norm_", "clip_grad_norm_", [len(grads), len(counted), is_all]
     )
     given, counts, are_all = table[:, :3].T
-    stages_with_one = int(counts.sum()) * ranks.stages // ranks.world_size
+    stages_with_one = int(counts.sum()) * ranks.pipeline_degree // ranks.world_size
     if given.max() == 1 and stages_with_one > 1 and not are_all.all():
         raise InputError(
             "Under pipeline stages, clip_grad_norm_ takes one norm over what all stages pass it, "

@@ -22,7 +22,7 @@ def is_offloaded(state: Tensor) -> bool:
 
 
 @torch.no_grad()
-def park(parameter: Tensor, state: Tensor) -> Tensor:
+def to_host(parameter: Tensor, state: Tensor) -> Tensor:
     """One of a parameter's state tensors, on the host if that is where it belongs."""
     host: HostMemory | None = getattr(parameter, _HOST, None)
     if host is None or is_offloaded(state) or state.shape != parameter.shape or not state.dim():
@@ -37,7 +37,7 @@ def park(parameter: Tensor, state: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def fetch(parameter: Tensor, state: Tensor) -> Tensor:
+def to_device(parameter: Tensor, state: Tensor) -> Tensor:
     if not is_offloaded(state):
         return state
     space = getattr(state, _SPACE)

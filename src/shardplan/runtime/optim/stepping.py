@@ -14,7 +14,7 @@ from torch import Tensor, optim
 
 from shardplan.compat.dtensor import spec_of
 from shardplan.compat.torch_private import shard_of
-from shardplan.runtime.optim.state_offload import fetch, offloads_state, park
+from shardplan.runtime.optim.state_offload import offloads_state, to_device, to_host
 from shardplan.runtime.tensors.sharded_tensor import ShardedTensor
 from shardplan.runtime.tensors.shards import gather_whole, own_part
 
@@ -38,7 +38,7 @@ def before_step(
     if not step.__module__.startswith("torch.optim"):
         # A stranger's optimizer may mix its parameters, so it gets all of its state at once.
         for _, parameter in alone:
-            _move_state(fetch, optimizer, parameter)
+            _move_state(to_device, optimizer, parameter)
         return None
     with torch.enable_grad():
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -47,9 +47,9 @@ def before_step(
     try:
         for group, parameter in alone:
             if parameter.grad is not None:
-                _move_state(fetch, optimizer, parameter)
+                _move_state(to_device, optimizer, parameter)
                 (_update_whole if needs_whole else _update)(optimizer, step, group, parameter)
-                _move_state(park, optimizer, parameter)
+                _move_state(to_host, optimizer, parameter)
                 hidden.append((parameter, parameter.grad))
                 parameter.grad = None
     finally:
@@ -62,7 +62,7 @@ def after_step(optimizer: optim.Optimizer, *_: Any) -> None:
         parameter.grad = gradient
     for group in optimizer.param_groups:
         for parameter in filter(offloads_state, group["params"]):
-            _move_state(park, optimizer, parameter)
+            _move_state(to_host, optimizer, parameter)
 
 
 def _update(optimizer: optim.Optimizer, step: Any, group: dict[str, Any], parameter: Any) -> None:

@@ -99,7 +99,7 @@ def note_tied_weights(model: nn.Module, ranks: Ranks) -> None:
     """Mark the parameters of which several pipeline stages hold a copy. Their aliases and their
     gradients share their spec, and so the mark."""
     own = dict(model.named_parameters())
-    held = gathered(ranks, set(own))[:: ranks.world_size // ranks.stages]
+    held = gathered(ranks, set(own))[:: ranks.world_size // ranks.pipeline_degree]
     for name, parameter in own.items():
         stages = [stage for stage, names in enumerate(held) if name in names]
         if len(stages) > 1:
@@ -152,7 +152,7 @@ def equalize_replicas(shard: Tensor, spec: Spec) -> None:
 
 def _copy_from_first_stage(shard: Tensor, stages: Sequence[int], ranks: Ranks) -> None:
     """It goes by way of the hosts, where a stage that does not take part can be given up on."""
-    per_stage, values = ranks.world_size // ranks.stages, shard.cpu().contiguous()
+    per_stage, values = ranks.world_size // ranks.pipeline_degree, shard.cpu().contiguous()
     first, *others = (dist.get_rank() + (stage - ranks.stage) * per_stage for stage in stages)
     data, works = values.view(-1).view(torch.uint8), list[Any]()
     with _within_limit("an edit of a weight that pipeline stages share") as wait:

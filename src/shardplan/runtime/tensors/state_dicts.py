@@ -23,7 +23,7 @@ from shardplan.runtime.tensors.shards import meet_all
 def guard_state_dicts(model: nn.Module, absent: Collection[str], ranks: Ranks) -> None:
     """`absent` names the parameters that only other pipeline stages hold."""
     model.register_load_state_dict_pre_hook(partial(_before_load, absent, ranks))
-    if ranks.stages > 1:
+    if ranks.pipeline_degree > 1:
         replace_state_dict(model, partial(StageState.of, ranks))
 
 

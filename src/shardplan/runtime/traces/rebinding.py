@@ -9,7 +9,7 @@ from shardplan.ir.segments import Segment
 from shardplan.plan import Plan
 from shardplan.program.binding import bind
 from shardplan.program.decisions import Decisions
-from shardplan.program.outline import training_outline
+from shardplan.program.wiring import training_wiring
 from shardplan.sharding.factored import Factored, factorings
 
 
@@ -32,7 +32,7 @@ def _first_weights(planned: Decisions, factored: Factored) -> dict[str, int]:
     """For each virtual stage but the first, its first weight in use, and the node that reads it."""
     stage_of = {
         name: bisect_right(planned.cuts, each.number)
-        for each in training_outline(planned.factored)
+        for each in training_wiring(planned.factored)
         for name in each.parameters
     }
     graph, starts = factored.graph, dict[str, int]()

@@ -17,7 +17,7 @@ class Block:
     """A storage. One that enters the segment has the input's `slot`, and is counted outside."""
 
     size: int
-    fate: ActivationPolicy = "keep"
+    policy: ActivationPolicy = "keep"
     slot: int | None = None
     users: int = 0
 
@@ -59,7 +59,7 @@ class _Ledger:
         self.peak = max(self.peak, self.live + extra)
 
 
-class StageCost:
+class SegmentCost:
     """Memory figures leave out the segment's inputs and, in backward, its saved outputs."""
 
     def __init__(self, body: Body, cost_model: CostModel) -> None:
@@ -72,28 +72,30 @@ class StageCost:
         """A fused run's storages are also listed under its last op; its other ops make none."""
         self.forward_peak = self._run_forward()
         self.outputs = [self._blocks[tensor] for tensor in body.outputs]
-        self._replay_inputs = [self._blocks[tensor] for tensor in body.replay_inputs]
+        self._recompute_inputs = [self._blocks[tensor] for tensor in body.recompute_inputs]
         held = [
             *(block for blocks in self.saved.values() for block in blocks),
-            *self._replay_inputs,
+            *self._recompute_inputs,
         ]
         self.needed = set(held)
         self.held_inputs = {block.slot for block in held if block.slot is not None}
-        self.held_outputs = {b for b in self.outputs if b in self.needed and b.fate != "recompute"}
+        self.held_outputs = {
+            b for b in self.outputs if b in self.needed and b.policy != "recompute"
+        }
         own = {block for block in held if block.slot is None and block not in self.held_outputs}
         self.own = {
-            fate: sum(b.size for b in own if b.fate == fate) for fate in ("keep", "offload")
+            policy: sum(b.size for b in own if b.policy == policy) for policy in ("keep", "offload")
         }
         self.input_gradients: dict[int, int] = {}
         self._backward_peaks: dict[Hashable, int] = {}
-        for each in body.replayed:
+        for each in body.recomputed:
             self.recompute.add(self.costs[each].forward)
         for cost in self.costs.values():
             self.backward.add(cost.backward)
 
     def _run_forward(self) -> int:
         body, ledger = self._body, _Ledger()
-        uses = _uses(body.instructions, [*body.outputs, *body.replay_inputs])
+        uses = _uses(body.instructions, [*body.outputs, *body.recompute_inputs])
         for each, cost in self.costs.items():
             self.forward.add(cost.forward)
             ledger.reach(cost.forward.peak)
@@ -104,7 +106,7 @@ class StageCost:
         return ledger.peak
 
     @cached_property
-    def skim_peak(self) -> int:
+    def checkpointed_peak(self) -> int:
         """The peak of a forward pass that saves nothing."""
         ledger, uses = _Ledger(), _uses(self._body.instructions, self._body.outputs)
         for block in self._blocks.values():
@@ -115,14 +117,14 @@ class StageCost:
         return ledger.peak
 
     def _place(self, each: Instruction, cost: Cost) -> None:
-        made = self.made[each] = [Block(cost.saved_extra, each.fate)] * bool(cost.saved_extra)
+        made = self.made[each] = [Block(cost.saved_extra, each.policy)] * bool(cost.saved_extra)
         self.made[as_planned(each)] = made
         saved = self.saved[each] = list(made)
         for tensor, output in zip(each.outputs, cost.outputs, strict=True):
             if isinstance(output, Shared):
                 self._blocks[tensor] = self._blocks[each.inputs[output.position]]
             else:
-                self._blocks[tensor] = Block(output, each.fate)
+                self._blocks[tensor] = Block(output, each.policy)
                 made.append(self._blocks[tensor])
         saved += [self._blocks[each.inputs[slot]] for slot in sorted(cost.saved_inputs)]
         saved += [self._blocks[each.outputs[slot]] for slot in sorted(cost.saved_outputs)]
@@ -171,16 +173,16 @@ class StageCost:
                 for _ in range(saves[block]):
                     ledger.use(block)
 
-        restore(block for block in saves if block.fate != "recompute")
-        for block in self._replay_inputs:
+        restore(block for block in saves if block.policy != "recompute")
+        for block in self._recompute_inputs:
             ledger.use(block)
         ledger.reach(0)
-        uses = _uses(self._body.replayed, self._body.replay_inputs)
-        for each in self._body.replayed:
+        uses = _uses(self._body.recomputed, self._body.recompute_inputs)
+        for each in self._body.recomputed:
             ledger.reach(self.costs[each].forward.peak)
             restore(self.made[each])
             self._step(each, ledger, uses)
-        for block in self._replay_inputs:
+        for block in self._recompute_inputs:
             ledger.release(block)
 
     def _run_backward(self, each: Instruction, ledger: _Ledger, grads: dict[int, Block]) -> None:
@@ -212,7 +214,7 @@ def _uses(instructions: Sequence[Instruction], kept: Iterable[int]) -> Counter[i
     return Counter([*(tensor for each in instructions for tensor in each.inputs), *kept])
 
 
-def stage_cost(body: Body, cost_model: CostModel) -> StageCost:
+def segment_cost(body: Body, cost_model: CostModel) -> SegmentCost:
     if body not in cost_model.memo:
-        cost_model.memo[body] = StageCost(body, cost_model)
+        cost_model.memo[body] = SegmentCost(body, cost_model)
     return cost_model.memo[body]  # type: ignore[return-value]

@@ -1,19 +1,17 @@
-"""How a graph's segments connect: the part of a program that no layout or fate changes."""
+"""How a graph's segments connect: the part of a program that no layout or policy changes."""
 
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 from shardplan.ir.segments import Segment
-from shardplan.program.actions import Checkpoint, Leg, leg_of
 from shardplan.sharding.factored import Factored
 
 
 @dataclass(frozen=True, eq=False)
-class Outline:
+class Wiring:
     segment: Segment
     number: int
     """The segment's place among the graph's, of which some may not run."""
@@ -25,54 +23,40 @@ class Outline:
     """The values of `parameters`."""
     finished: tuple[int, ...]
     shape: object
-    """Equal for outlines that differ in nothing but the values that they connect to."""
+    """Equal for wirings that differ in nothing but the values that they connect to."""
 
 
-_OUTLINES: WeakKeyDictionary[Factored, dict[Hashable, list[Outline]]] = WeakKeyDictionary()
+_WIRINGS: WeakKeyDictionary[Factored, dict[Hashable, list[Wiring]]] = WeakKeyDictionary()
 
 
-def outline(factored: Factored, wanted: Sequence[int], cuts: tuple[int, ...] = ()) -> list[Outline]:
-    cached, key = _OUTLINES.setdefault(factored, {}), (tuple(wanted), cuts)
+def wire_segments(
+    factored: Factored, wanted: Sequence[int], cuts: tuple[int, ...] = ()
+) -> list[Wiring]:
+    cached, key = _WIRINGS.setdefault(factored, {}), (tuple(wanted), cuts)
     if key not in cached:
-        whole = outline(factored, wanted) if cuts else _connect(factored, wanted)
-        parts = (whole[leg.start : leg.stop] for leg in _ranges(whole, cuts))
+        whole = wire_segments(factored, wanted) if cuts else _connect(factored, wanted)
+        parts = (whole[leg.start : leg.stop] for leg in stage_ranges(whole, cuts))
         cached[key] = [each for part in parts for each in _with_parameters(factored, part)]
     return cached[key]
 
 
-def training_outline(factored: Factored) -> list[Outline]:
-    return outline(factored, [] if factored.graph.loss is None else [factored.graph.loss])
+def training_wiring(factored: Factored) -> list[Wiring]:
+    return wire_segments(factored, [] if factored.graph.loss is None else [factored.graph.loss])
 
 
-def legs_of(
-    factored: Factored,
-    wanted: Sequence[int],
-    cuts: tuple[int, ...],
-    checkpoints: tuple[Checkpoint, ...],
-) -> tuple[Leg, ...]:
-    return _legs(tuple(outline(factored, wanted, cuts)), cuts, checkpoints)
+def crossing_values(wirings: Sequence[Wiring], cut: int) -> tuple[int, ...]:
+    """The values that are made before a stage, and read by it or after it."""
+    read = {value for wiring in wirings[cut:] for value in wiring.inputs}
+    return tuple(value for wiring in wirings[:cut] for value in wiring.outputs if value in read)
 
 
-@lru_cache(maxsize=16)
-def _legs(
-    outlines: tuple[Outline, ...], cuts: tuple[int, ...], checkpoints: tuple[Checkpoint, ...]
-) -> tuple[Leg, ...]:
-    # The last stage makes the results, so it always runs for real.
-    numbers = [each.number for each in outlines[:-1]]
-    runs = {
-        (bisect_left(numbers, start), bisect_left(numbers, stop)) for start, stop in checkpoints
-    }
-    runs = {run for run in runs if run[0] < run[1]}
-    return tuple(leg_of(outlines, stages, runs) for stages in _ranges(outlines, cuts))
-
-
-def _ranges(outlines: Sequence[Outline], cuts: Sequence[int]) -> list[range]:
-    numbers = [each.number for each in outlines]
-    ends = [0, *(bisect_left(numbers, cut) for cut in cuts), len(outlines)]
+def stage_ranges(wirings: Sequence[Wiring], cuts: Sequence[int]) -> list[range]:
+    numbers = [each.number for each in wirings]
+    ends = [0, *(bisect_left(numbers, cut) for cut in cuts), len(wirings)]
     return [range(start, stop) for start, stop in pairwise(ends)]
 
 
-def _connect(factored: Factored, wanted: Sequence[int]) -> list[Outline]:
+def _connect(factored: Factored, wanted: Sequence[int]) -> list[Wiring]:
     graph, needed = factored.graph, factored.needed_for(wanted)
     parts = [(n, [i for i in s.nodes if i in needed]) for n, s in enumerate(factored.segments)]
     parts = [part for part in parts if part[1]] or parts[-1:]
@@ -80,7 +64,7 @@ def _connect(factored: Factored, wanted: Sequence[int]) -> list[Outline]:
     reads[-1] += [*wanted, *graph.updates.values()]
     last_read = {value: k for k in range(len(parts)) for value in reads[k]}
     shapes: dict[Hashable, object] = {}
-    outlines = []
+    wirings = []
     for k, (number, nodes) in enumerate(parts):
         segment = factored.segments[number]
         made = [value for index in nodes for value in graph.nodes[index].outputs]
@@ -96,21 +80,21 @@ def _connect(factored: Factored, wanted: Sequence[int]) -> list[Outline]:
             tuple(wanted) if k == len(parts) - 1 else None,
         )
         shape = shapes.setdefault(key, object())
-        outlines.append(
-            Outline(segment, number, tuple(nodes), inputs, outputs, (), (), finished, shape)
+        wirings.append(
+            Wiring(segment, number, tuple(nodes), inputs, outputs, (), (), finished, shape)
         )
-    return outlines
+    return wirings
 
 
-def _with_parameters(factored: Factored, leg: list[Outline]) -> list[Outline]:
+def _with_parameters(factored: Factored, leg: list[Wiring]) -> list[Wiring]:
     """Each leg fetches the parameters that it reads, even those tied to another leg's."""
     names = factored.parameter_names
     first = {value: each for each in reversed(leg) for value in each.inputs if value in names}
     last = {value: each for each in leg for value in each.inputs if value in names}
-    outlines = []
+    wirings = []
     for each in leg:
         weights = tuple(value for value in each.inputs if first.get(value) is each)
         finished = tuple(v for v in each.inputs if v in each.finished or last.get(v) is each)
         parameters = tuple(names[value] for value in weights)
-        outlines.append(replace(each, parameters=parameters, weights=weights, finished=finished))
-    return outlines
+        wirings.append(replace(each, parameters=parameters, weights=weights, finished=finished))
+    return wirings
