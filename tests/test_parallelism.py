@@ -238,5 +238,3 @@ def test_degrees_that_cannot_be_laid_out_are_refused():
         plan_for(factory_config("Chain", "narrow", (2,), 8, {"widths": [32, 8]}, recipe={"cp": 2}))
     with refused("cannot be carved", ValidationError):
         config_for("mixtral", {}, recipe={"dp_shard": 2, "ep": 4})
-    with refused("mesh of 4 axes", ValidationError):
-        config_for("llama", {}, recipe={"dp_replicate": 2, "dp_shard": 2, "cp": 2, "tp": 2})

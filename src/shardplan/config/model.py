@@ -181,8 +181,8 @@ class RecipeAxis(NamedTuple):
     splits_experts: bool
 
 
-class Recipe(Section):
-    """A hand-written layout, to price and apply in place of a search."""
+class Degrees(Section):
+    """How many ranks each kind of parallelism takes."""
 
     dp_replicate: Count = 1
     dp_shard: Count = 1
@@ -191,13 +191,6 @@ class Recipe(Section):
     pp: Count = 1
     ep: Count = 1
     """Carved out of the other axes, so not part of their product."""
-    cp_attention: Annotated[ContextAttention, one_of(ContextAttention)] = "auto"
-    """Whether attention trades the sequence for heads, or gathers keys and values. By default it
-    trades where the heads divide evenly."""
-    sequence_parallel: bool = False
-    zero_stage: Annotated[Literal[1, 2, 3], BeforeValidator(parse_count)] = 3
-    """What is sharded over `dp_shard` and `cp`."""
-    virtual_stages: Count = 1
 
     @property
     def axes(self) -> list[RecipeAxis]:
@@ -214,6 +207,30 @@ class Recipe(Section):
     @property
     def mesh_shape(self) -> list[int]:
         return [axis.size for axis in self.axes] or [1]
+
+    @property
+    def data_ranks(self) -> int:
+        return self.dp_replicate * self.dp_shard
+
+    def describe(self) -> str:
+        """Such as `DP 4 × TP 8 × PP 2`, or `DP 64, EP 8`."""
+        named = {"DP": self.data_ranks, "CP": self.cp, "TP": self.tp, "PP": self.pp}
+        words = " × ".join(f"{name} {degree}" for name, degree in named.items() if degree > 1)
+        if self.ep > 1:
+            words += f", EP {self.ep}"
+        return words or "DP 1"
+
+
+class Recipe(Degrees):
+    """A hand-written layout, to price and apply in place of a search."""
+
+    cp_attention: Annotated[ContextAttention, one_of(ContextAttention)] = "auto"
+    """Whether attention trades the sequence for heads, or gathers keys and values. By default it
+    trades where the heads divide evenly."""
+    sequence_parallel: bool = False
+    zero_stage: Annotated[Literal[1, 2, 3], BeforeValidator(parse_count)] = 3
+    """What is sharded over `dp_shard` and `cp`."""
+    virtual_stages: Count = 1
 
 
 class Config(Section):
@@ -281,15 +298,6 @@ def _check_recipe_axes(recipe: Recipe) -> None:
             f"{recipe.ep} ranks cannot be carved out of the other degrees; use a divisor of "
             f"dp_replicate x dp_shard x cp = {others}, or tp = {recipe.tp} times such a divisor",
         )
-    if len(recipe.axes) > MAX_MESH_AXES:
-        listed = ", ".join(
-            f"{axis.size} of {axis.degree}{' for ep' * axis.splits_experts}" for axis in recipe.axes
-        )
-        raise KeyProblem(
-            ("recipe",),
-            f"needs a mesh of {len(recipe.axes)} axes ({listed}), but a mesh has at most "
-            f"{MAX_MESH_AXES}; move dp_replicate into dp_shard, or let ep take whole degrees",
-        )
 
 
 def _check_recipe(recipe: Recipe, config: Config) -> None:
@@ -315,8 +323,7 @@ def _check_recipe(recipe: Recipe, config: Config) -> None:
         raise KeyProblem(
             ("search", "pin"), "a recipe fixes every layout; remove the pins or the recipe"
         )
-    data_ranks = recipe.dp_replicate * recipe.dp_shard
-    micro_batches = config.batch.micro_batches or 1
+    data_ranks, micro_batches = recipe.data_ranks, config.batch.micro_batches or 1
     if config.batch.global_size % (data_ranks * micro_batches):
         each = f" with {micro_batches} micro-batches each" if micro_batches > 1 else ""
         raise KeyProblem(

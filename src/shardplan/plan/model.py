@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from shardplan.config import Config
+from shardplan.config.model import Degrees
 
 DimsMapping = list[list[NonNegativeInt]]
 Residency = Literal["per_use", "held", "accumulated"]
@@ -59,7 +60,7 @@ class Fingerprint(Record):
 
 
 class MeshSpec(Record):
-    shape: Annotated[list[PositiveInt], Field(min_length=1, max_length=3)]
+    shape: Annotated[list[PositiveInt], Field(min_length=1)]
     """Devices along each axis, outermost (slowest) first."""
     data_axes: list[NonNegativeInt]
     """The axes over which the ranks are fed different rows of the batch."""
@@ -271,6 +272,9 @@ class Plan(Record):
     config: Config
     """The config with every default and preset filled in."""
     graph: Fingerprint
+    degrees: Degrees | None = None
+    """Of the repeated blocks. Null where no degrees describe them, and in plans from before this
+    field. `ops` and `parameters` decide; this describes them."""
     mesh: MeshSpec
     micro_batches: PositiveInt
     pipeline_stages: PositiveInt

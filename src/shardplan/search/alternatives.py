@@ -1,5 +1,6 @@
 """The next best ways to split each heavy op, for `explain --why`."""
 
+from shardplan.config.values import MAX_MESH_AXES
 from shardplan.cost.model import CostModel
 from shardplan.plan.model import Alternative
 from shardplan.plan.names import compress, family
@@ -56,6 +57,9 @@ def alternatives(decisions: Decisions, cost_model: CostModel) -> dict[str, list[
         index, chosen = indices[-1], decisions.strategies[indices[-1]]
         sizes = [cost_model.number(size) for size in chosen.signature.sizes]
         others = [s for s in chosen.signature.candidates(decisions.mesh, sizes) if s is not chosen]
+        if len(decisions.mesh) > MAX_MESH_AXES:
+            # A recipe's mesh may have more axes than are searched, and then thousands of splits.
+            others = [other for other in others if len(_axes_moved(chosen, other)) == 1]
         costs = {strategy: cost(index, strategy) for strategy in [chosen, *others]}
         listed = [
             Alternative(
@@ -67,3 +71,8 @@ def alternatives(decisions: Decisions, cost_model: CostModel) -> dict[str, list[
         ]
         found.update({graph.names[i]: listed or None for i in indices})
     return compress(found)
+
+
+def _axes_moved(one: Strategy, other: Strategy) -> set[int]:
+    pairs = zip(one.splits, other.splits, strict=True)
+    return {axis for before, after in pairs for axis in set(before) ^ set(after)}

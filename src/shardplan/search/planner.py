@@ -2,13 +2,13 @@
 
 import math
 
+from shardplan.config.model import Degrees
 from shardplan.cost.estimate import estimate
 from shardplan.errors import InputError, NoPlanFitsError
 from shardplan.plan import FORMAT_VERSION, Plan
 from shardplan.plan.model import Baseline, MeshSpec, Solver, SolverStatus, Source
 from shardplan.plan.names import Lookup
 from shardplan.plan.versions import installed_versions
-from shardplan.program.axes import context_axes, expert_axes
 from shardplan.program.binding import (
     describe_graph,
     describe_ops,
@@ -17,6 +17,7 @@ from shardplan.program.binding import (
     describe_schedule,
 )
 from shardplan.program.chunking import chunks_of
+from shardplan.program.degrees import context_axes, degrees_of, expert_axes
 from shardplan.program.upgrade import upgraded
 from shardplan.search.alternatives import alternatives
 from shardplan.search.baselines import Tuned
@@ -127,6 +128,7 @@ def write_down(
         source=source,
         config=problem.config,
         graph=describe_graph(problem.trace),
+        degrees=_degrees(problem, priced),
         mesh=MeshSpec(
             shape=list(decisions.mesh),
             data_axes=list(decisions.data_axes),
@@ -155,6 +157,12 @@ def write_down(
         ],
         alternatives={} if solver.status == "random" else alternatives(decisions, cost_model),
     )
+
+
+def _degrees(problem: Problem, priced: Evaluated) -> Degrees | None:
+    if recipe := problem.config.recipe:
+        return Degrees(**recipe.model_dump(include=set(Degrees.model_fields)))
+    return degrees_of(priced.decisions)
 
 
 def _settings(tuned: Tuned) -> str:
