@@ -22,9 +22,9 @@ from shardplan.api.planning import cached_trace
 from shardplan.config import load_config
 from shardplan.plan.model import Source
 from shardplan.report.figures import best_recipe
+from shardplan.search.best_first import Search
 from shardplan.search.planner import solve
 from shardplan.search.problem import Problem
-from shardplan.search.search import Search
 
 GIVEN_MESH = "search.mesh=[8,8]"
 MOST_BYTES = 1.5e9
@@ -47,7 +47,8 @@ def header(*names):
 
 
 def judged(name, is_met):
-    MISSED.extend([] if is_met else [name])
+    if not is_met:
+        MISSED.append(name)
     return "yes" if is_met else "**no**"
 
 
@@ -132,12 +133,12 @@ def sharding_first(problem: Problem, plan) -> Iterator[float]:
         config = problem.config.model_copy(update={"search": fixed})
         first = Search(Problem(config, problem.trace), {}, lambda _: None)
         first.over_meshes([tuple(plan.mesh.shape)])
-        if first.best:
+        if found := first.best.plan:
             second = Search(problem, {}, lambda _: None)
-            second.offer(problem.price(first.best.decisions))
-            second.over_schedules([replace(first.best.decisions, policies={})])
+            second.best.offer(problem.evaluate(found.decisions))
+            second.over_policies([replace(found.decisions, policies={})])
             if second.best.fits:
-                yield second.best.seconds
+                yield second.best.plan.seconds
 
 
 def plan_scenario(name, scenario):

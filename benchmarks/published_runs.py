@@ -15,10 +15,9 @@ from shardplan.config import Config
 from shardplan.config.devices import GIB
 from shardplan.files import write_atomically
 from shardplan.models import ModelSource
-from shardplan.search.baselines import best_of
-from shardplan.search.families import configured
 from shardplan.search.problem import Evaluated, Problem
-from shardplan.search.staged_recipes import stagings, tuned_stagings
+from shardplan.search.recipes.baselines import allowed_candidates
+from shardplan.search.recipes.tuning import best_of, ranked_pipelines
 from shardplan.trace.result import Trace
 
 LOSS_CHUNKS = 8
@@ -60,9 +59,10 @@ def trace_of(config: Config) -> Trace:
 
 def priced(problem: Problem) -> Evaluated:
     """What `shardplan plan` writes for a recipe that leaves it no choice, without its baselines."""
-    if (stages := problem.config.recipe.pp) > 1:
-        return tuned_stagings(problem, stagings(problem, [stages]))[0][1].priced
-    return best_of(problem, [configured(problem)]).priced
+    candidates = allowed_candidates(problem, [problem.config.recipe.pp])
+    if problem.config.recipe.pp > 1:
+        return ranked_pipelines(problem, candidates)[0].evaluated
+    return best_of(problem, candidates).evaluated
 
 
 def compare(runs: Sequence[Run], trace: Callable[[Config], Trace] = trace_of) -> Iterator[Compared]:

@@ -38,7 +38,7 @@ def test_the_gradient_that_waits_for_a_checkpoint_to_run_again_is_counted():
     args = {"num_hidden_layers": 3, "attention_dropout": 0.1, "max_position_embeddings": 128}
     flat = zoo_plan("llama", {}, args, batch={"seq_len": 128, "micro_batches": 1})
     problem = problem_for(flat.config)
-    nested = problem.price(replace(problem.repriced(flat).decisions, checkpoints=((1, 3),)))
+    nested = problem.evaluate(replace(problem.repriced(flat).decisions, checkpoints=((1, 3),)))
     plan = write_down(problem, nested, flat.source, flat.solver)
     assert 1 <= nested.peak / on_ranks(1, measured_peak, plan)[0] < 1.001
 

@@ -12,7 +12,7 @@ from shardplan.jobs.steps import Trainer
 from shardplan.plan.model import Schedule
 from shardplan.program.checkpoints import execution_order
 from shardplan.report.sweep import sweep_table
-from shardplan.search.chain import Chain, Link, Mode
+from shardplan.search.checkpointing.chain import Chain, ChainSegment, Mode
 from shardplan.search.sweep import sweep_memory
 
 CASES = Path(__file__).parents[2] / "shared/data/rotor_cases.json"
@@ -42,7 +42,7 @@ def scheduled(case, memory, bandwidth=0):
             Mode(case["bwd_time"][i], saved, *peaks),
             Mode(case["bwd_time"][i], x[i + 1], *peaks, offloaded=saved - x[i + 1]),
         ]
-        links.append(Link(seconds, x[i], x[i + 1] + case["fwd_tmp"][i], x[i + 1], modes))
+        links.append(ChainSegment(seconds, x[i], x[i + 1] + case["fwd_tmp"][i], x[i + 1], modes))
     return Chain(links, memory - x[0], bandwidth).route(memory - x[0])
 
 

@@ -1,43 +1,13 @@
-"""Planning pipeline stages: the schedules, the bubbles, the cuts and the refusals."""
+"""Planning pipeline stages: the search, the cuts and the refusals."""
 
 import pytest
-import torch
 from harness import factory_config, plan_for, problem_for, with_limit
-from torch.distributed.pipelining import ScheduleInterleaved1F1B
 from zoo import DIRECTORY
 
-from shardplan.compat.torch_private import ScheduledStage
-from shardplan.cost.bubbles import VirtualStageTimes, finishing_times
 from shardplan.errors import InputError
 from shardplan.jobs.dry_run import dry_run
-from shardplan.program.pipeline import passes
-from shardplan.search.baselines import best_of
-from shardplan.search.choice import Choice
-from shardplan.search.recipes import Roles
+from shardplan.search.driver import Driver
 from shardplan.search.shortfall import shortfall
-
-
-@pytest.mark.parametrize(("ranks", "legs", "count"), [(2, 4, 2), (2, 8, 6), (4, 8, 12)])
-def test_the_simulated_order_is_torchs(ranks, legs, count):
-    stages = [ScheduledStage(n, legs, 0, ranks, torch.device("cpu")) for n in range(0, legs, ranks)]
-    for rank, actions in ScheduleInterleaved1F1B(stages, count).pipeline_order.items():
-        theirs = [
-            (a.stage_index, a.microbatch_index, a.computation_type.value == "F")
-            for a in actions
-            if a
-        ]
-        assert list(passes(rank, ranks, legs, count)) == theirs
-
-
-@pytest.mark.parametrize(
-    ("ranks", "legs", "count"), [(4, 4, 4), (4, 4, 103), (4, 8, 8), (2, 8, 64)]
-)
-def test_even_stages_have_the_textbook_bubble(ranks, legs, count):
-    seconds = {
-        (turn, way): 2 - way for turn in ("first", "middle", "last") for way in (True, False)
-    }
-    ends = finishing_times([VirtualStageTimes(seconds, {True: 0, False: 0})] * legs, ranks, count)
-    assert max(ends) == pytest.approx(3 * (count * legs / ranks + ranks - 1))
 
 
 def wide_chain(widths=(4096,) * 25, rows=8192, network="100 Gbit/s", **sections):
@@ -76,10 +46,11 @@ def test_cuts_count_a_heavy_last_layer():
 @pytest.mark.parametrize(("limit", "fits_in_stages"), [(3 * 2**30, True), (2**30, False)])
 def test_a_shortfall_names_stages_where_they_would_fit(limit, fits_in_stages):
     problem = problem_for(with_limit(wide_chain(), limit))
-    choice = Choice(problem, {}, print)
-    choice.offer(best_of(problem, [Roles((4,))]).priced)
-    assert not choice.best.fits
-    assert ("pipeline stages" in shortfall(problem, choice)) == fits_in_stages
+    driver = Driver(problem, {}, print)
+    driver.compare_with_recipes()
+    driver.best.offer(driver.baselines["DDP"].evaluated)
+    assert not driver.best.fits
+    assert ("pipeline stages" in shortfall(problem, driver)) == fits_in_stages
 
 
 @pytest.mark.parametrize(

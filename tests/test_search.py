@@ -1,17 +1,15 @@
 """The search's short cuts, against the simulator and against trying everything."""
 
 import math
-from dataclasses import replace
 
 import pytest
 from harness import on_mesh, plan_for, problem_for, with_limit
 
-from shardplan.search.baselines import best_of
-from shardplan.search.bounds import Bounds
-from shardplan.search.families import recipes_on
-from shardplan.search.memory_bound import least_memory
-from shardplan.search.policies import policy_fates
-from shardplan.search.recipes import recipe_decisions
+from shardplan.search.bounds.memory import least_memory
+from shardplan.search.bounds.step_time import Bounds
+from shardplan.search.checkpointing.policies import recomputed_by_block, with_recomputed
+from shardplan.search.recipes.baselines import allowed_candidates
+from shardplan.search.recipes.tuning import best_of
 from shardplan.search.space import Space
 
 MESH = (2, 2)
@@ -20,15 +18,15 @@ CONFIG = on_mesh("llama", MESH, 16, cluster=SLOW, model={"args": {"num_hidden_la
 
 
 def every_variant(problem):
-    for roles in recipes_on(MESH):
-        for count in (1, 2, 4):
-            cost_model = problem.cost_model(MESH, count)
-            plain = recipe_decisions(problem.factorings.on(MESH), roles, count, cost_model)
-            full = policy_fates(plain, cost_model, "full")
-            partly = [full[:number] for number in range(len(full) + 1)]
-            for blocks in [*partly, policy_fates(plain, cost_model, "selective")]:
-                fates = {place: fate for block in blocks for place, fate in block.items()}
-                yield problem.price(replace(plain, policies=fates))
+    for candidate in allowed_candidates(problem, [1]):
+        if candidate.micro_batches > 4:
+            continue
+        cost_model = problem.cost_model(MESH, candidate.micro_batches)
+        plain = candidate.decisions(problem)
+        full = list(recomputed_by_block(plain, cost_model, "full").values())
+        partly = [full[:number] for number in range(len(full) + 1)]
+        for blocks in [*partly, recomputed_by_block(plain, cost_model, "selective").values()]:
+            yield problem.evaluate(with_recomputed(plain, blocks))
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +52,12 @@ def test_no_recipe_beats_the_bound_or_the_memory_floor(variants):
 
 def test_a_tuned_baseline_is_no_slower_than_any_of_its_variants(variants):
     for limit in limits(variants):
-        tuned = best_of(problem_for(with_limit(CONFIG, limit)), recipes_on(MESH))
-        assert tuned.priced.fits
-        assert tuned.priced.seconds <= min(each.seconds for each in variants if each.peak <= limit)
+        problem = problem_for(with_limit(CONFIG, limit))
+        tuned = best_of(problem, allowed_candidates(problem, [1]))
+        assert tuned.evaluated.fits
+        assert tuned.evaluated.seconds <= min(
+            each.seconds for each in variants if each.peak <= limit
+        )
 
 
 def test_no_effort_and_no_recipe_to_start_from_is_not_taken_for_nothing_fits():

@@ -11,9 +11,9 @@ from shardplan.plan.names import Lookup
 from shardplan.program.binding import bind
 from shardplan.program.decisions import Decisions, Storage, stored_mapping
 from shardplan.program.lower import lower
-from shardplan.search.bounds import Bounds
-from shardplan.search.model import Model
-from shardplan.search.solvers import relax, solve_exactly
+from shardplan.search.bounds.step_time import Bounds
+from shardplan.search.ilp.model import Model
+from shardplan.search.ilp.solvers import relax, solve_exactly
 from shardplan.search.space import Space
 
 A100S = {"device": "a100-80gb"}
@@ -80,7 +80,7 @@ def every_plan(problem, mesh):
             storages.append([Storage(layout, mapping, "held") for mapping in stored])
         for chosen, data_axes in itertools.product(itertools.product(*storages), [(), (0,)]):
             parameters = dict(zip(graph.parameters, chosen, strict=True))
-            yield problem.price(Decisions(factored, mesh, data_axes, 1, strategies, parameters))
+            yield problem.evaluate(Decisions(factored, mesh, data_axes, 1, strategies, parameters))
 
 
 @pytest.mark.parametrize("device", ["cpu", "a100-80gb"])
@@ -104,7 +104,7 @@ def test_the_optimum_equals_brute_force(device, inputs, widths, rows):
     model = Model(space, bounds.prune(float("inf")), fastest, 0)
     outcome = model.outcome(solve_exactly(model.ilp(2**40), effort=10).values)
     assert relax(model.ilp(2**40)).bound <= outcome.seconds * (1 + 1e-6)
-    assert problem.price(outcome.decisions).seconds == pytest.approx(fastest, rel=1e-6)
+    assert problem.evaluate(outcome.decisions).seconds == pytest.approx(fastest, rel=1e-6)
     assert outcome.seconds == pytest.approx(fastest, rel=0.01)
     assert bounds.seconds <= fastest * (1 + 1e-9)
 

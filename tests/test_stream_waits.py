@@ -22,7 +22,7 @@ from test_pipelines import own_rows
 from shardplan.compat.torch_private import shard_of
 from shardplan.runtime.optim.state_offload import is_offloaded
 
-FILES = {"collectives", "gradients", "offload", "parameters", "state_offload", "pipeline", "ranks"}
+FILES = {"collectives", "gradients", "offload", "parameters", "state_offload", "messages", "ranks"}
 
 
 def waiting_lines():
@@ -89,10 +89,13 @@ def run_without(plan, removed):
 @pytest.mark.parametrize(
     ("make_plan", "files"),
     [
-        (lambda: offloading_plan("llama", dp_shard=2), {"host", "parking", "parameters", "ranks"}),
+        (
+            lambda: offloading_plan("llama", dp_shard=2),
+            {"offload", "state_offload", "parameters", "ranks"},
+        ),
         (lambda: recipe_plan("llama", dp_replicate=2), {"gradients"}),
         (lambda: recipe_plan("llama", tp=2, sequence_parallel=True), {"collectives"}),
-        (lambda: recipe_plan("gpt2", pp=2), {"pipeline"}),
+        (lambda: recipe_plan("gpt2", pp=2), {"messages"}),
     ],
     ids=["offload", "ddp", "tensor", "pipeline"],
 )
@@ -103,8 +106,6 @@ def test_removing_any_wait_is_found(make_plan, files):
         assert not any(failed)
         lines = sorted(line for line in set.union(*seen) if line.partition(".")[0] in files)
         assert {line.partition(".")[0] for line in lines} == files
-        # A send shares the receive's wait, but needs none: nothing writes to what it reads.
-        lines = [line for line in lines if "post.sends" not in line]
         harmless = [
             line
             for line in lines

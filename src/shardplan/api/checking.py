@@ -21,9 +21,8 @@ from shardplan.program.upgrade import upgrade_note
 from shardplan.report import facts, figures
 from shardplan.report.diff.changes import Change, default_changes, edits
 from shardplan.search.planner import solve
-from shardplan.search.problem import Problem
+from shardplan.search.problem import Problem, Progress
 from shardplan.search.repricing import priced_again
-from shardplan.search.search import Progress
 
 _ROUNDING = 2e-5
 """A plan holds six significant digits."""

@@ -11,8 +11,7 @@ from shardplan.ir.fingerprint import graph_digest
 from shardplan.plan import Plan, read_plan
 from shardplan.plan.model import Source
 from shardplan.search.planner import solve
-from shardplan.search.problem import Problem
-from shardplan.search.search import Progress
+from shardplan.search.problem import Problem, Progress
 from shardplan.trace.cache import Entry, TraceCache
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from shardplan.api.planning import cached_trace
 from shardplan.config import Config, LoadedConfig
+from shardplan.cost.memory import MemoryKind
 from shardplan.plan import Plan
 from shardplan.plan.model import Solver, Source
-from shardplan.search.choice import Choice
+from shardplan.search.driver import Driver
 from shardplan.search.planner import pins_of, write_down
-from shardplan.search.problem import Problem
-from shardplan.search.search import Progress
+from shardplan.search.problem import Problem, Progress
 from shardplan.trace.cache import what_is_traced
 
 
@@ -36,19 +36,22 @@ def size_clusters(variants: Sequence[LoadedConfig], progress: Progress) -> Itera
 
 
 def _sized(problem: Problem) -> Sized:
-    choice = Choice(problem, pins_of(problem), lambda _: None)
-    choice.compare_with_recipes()
-    recipes = [tuned.priced for tuned in choice.tuned.values()]
+    driver = Driver(problem, pins_of(problem), lambda _: None)
+    driver.compare_with_recipes()
+    recipes = [tuned.evaluated for tuned in driver.baselines.values()]
     state = [sum(each.simulation.peak.memory[k] for k in _always_held(problem)) for each in recipes]
-    if "FSDP" in choice.tuned and min(state) > problem.config.cluster.memory_limit:
+    if "FSDP" in driver.baselines and min(state) > problem.config.cluster.memory_limit:
         return Sized(problem.config, None, min(each.peak for each in recipes))
-    choice.search()
-    if choice.best is None or not choice.best.fits:
-        return Sized(problem.config, None, choice.best.peak if choice.best else None)
+    driver.search()
+    best = driver.best.plan
+    if best is None or not best.fits:
+        return Sized(problem.config, None, best.peak if best else None)
     unsaved = Source(config="."), Solver(status="effort_limit", gap=1)
-    return Sized(problem.config, write_down(problem, choice.best, *unsaved), choice.best.peak)
+    return Sized(problem.config, write_down(problem, best, *unsaved), best.peak)
 
 
-def _always_held(problem: Problem) -> list[str]:
+def _always_held(problem: Problem) -> list[MemoryKind]:
     """No plan holds less of these than FSDP does."""
-    return ["parameters"] + ["optimizer"] * (not problem.config.search.offload_optimizer)
+    if problem.config.search.offload_optimizer:
+        return ["parameters"]
+    return ["parameters", "optimizer"]

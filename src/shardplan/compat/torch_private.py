@@ -7,7 +7,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -300,73 +299,6 @@ def inputs_read_by(function: Callable[..., Any], like: Sequence[torch.Tensor]) -
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
-
-
-class ScheduledStage:
-    """What `torch.distributed.pipelining`'s schedules ask of a stage.
-
-    torch's own `PipelineStage` fixes its shapes and keeps a receive buffer for every micro-batch.
-    """
-
-    submod = None
-
-    def __init__(self, index: int, count: int, rank: int, ranks: int, device: torch.device) -> None:
-        self.stage_index, self.num_stages, self.device = index, count, device
-        self.group_rank, self.group_size = rank, ranks
-        self.is_first, self.is_last = index == 0, index == count - 1
-        self.args_recv_info: dict[int, tuple[()]] = {0: ()}
-        self.act_send_info: dict[int, list[int]] = {}
-
-    def forward(self, index: int) -> None:
-        raise NotImplementedError
-
-    def backward(self, index: int) -> None:
-        raise NotImplementedError
-
-    def sends(self, index: int, is_forward: bool) -> list[dist.P2POp]:
-        raise NotImplementedError
-
-    def receives(self, index: int, is_forward: bool) -> list[dist.P2POp]:
-        raise NotImplementedError
-
-    def forward_one_chunk(self, index: int, *_: Any, **__: Any) -> None:
-        self.forward(index)
-
-    def backward_one_chunk(self, index: int, *_: Any, **__: Any) -> None:
-        self.backward(index)
-
-    def get_fwd_send_ops(self, index: int) -> list[dist.P2POp]:
-        return self.sends(index, True)
-
-    def get_bwd_send_ops(self, index: int) -> list[dist.P2POp]:
-        return self.sends(index, False)
-
-    def get_fwd_recv_ops(self, index: int) -> list[dist.P2POp]:
-        return self.receives(index, True)
-
-    def get_bwd_recv_ops(self, index: int) -> list[dist.P2POp]:
-        return self.receives(index, False)
-
-    def _nothing(self, *_: Any, **__: Any) -> list[Any]:
-        return []
-
-    clear_runtime_states = perform_reduce_grad = scale_grads = _nothing
-    _get_init_p2p_neighbors_ops = _prepare_forward_infra = _prepare_backward_infra = _nothing
-
-
-def pipeline_schedule(stages: Sequence[ScheduledStage], micro_batches: int) -> Callable[[], None]:
-    """A function that runs one step. The stages see to their own inputs, loss and scaling."""
-    from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleaved1F1B
-
-    given: Any = list(stages) if len(stages) > 1 else stages[0]
-    kind = ScheduleInterleaved1F1B if len(stages) > 1 else Schedule1F1B
-    schedule = kind(given, micro_batches, lambda output, _: output, scale_grads=False)
-
-    @torch.enable_grad()
-    def step() -> None:
-        schedule.step(target=torch.empty(micro_batches, 0), return_outputs=False)
-
-    return step
 
 
 def shard_of(tensor: Any) -> torch.Tensor:

@@ -2,40 +2,42 @@
 
 from collections.abc import Sequence
 
-from shardplan.cost.model import CostModel
+from shardplan.cost.model import Cache, CostModel, Transfer
 from shardplan.cost.weights import WeightCost, weight_cost
 from shardplan.program.buckets import Bucket, buckets_of
 from shardplan.program.lower import LoweredSegment, Program
+from shardplan.sharding.layout import Axes
 
 
 class BucketCost:
     def __init__(
         self, bucket: Bucket, members: Sequence[WeightCost], cost_model: CostModel
     ) -> None:
-        def total(name: str) -> int:
-            return sum(getattr(member, name) for member in members)
-
         self.bucket, self.members = bucket, members
-        self.copy, self.gathered, self.gradient = (
-            total("copy"),
-            total("gathered"),
-            total("gradient"),
-        )
-        self.unreduced = total("unreduced")
-        is_native = cost_model.backend.has_reduce_scatter
-        self.arriving = self.gradient if is_native else self.unreduced - self.gradient
-        """What a reduce-scatter receives into. On gloo that is every other rank's addend."""
-        self.fetch_s, self.collect_s = total("fetch_s"), total("collect_s")
+        self.copy = sum(each.copy for each in members)
+        self.gathered = sum(each.gathered for each in members)
+        self.gradient = sum(each.gradient for each in members)
+        self.unreduced = sum(each.unreduced for each in members)
+        self.arriving = arriving_bytes(cost_model, self.gradient, self.unreduced)
+        self.fetch_s = sum(each.fetch_s for each in members)
+        self.collect_s = sum(each.collect_s for each in members)
         self.fetches = [transfer for each in members for transfer in each.fetch_transfers]
         self.collects = [transfer for each in members for transfer in each.collect_transfers]
-        self.gather, self.scatter, self.sum = (
-            [cost_model.transfer(kind, axes, size)] if axes and size else []
-            for kind, axes, size in (
-                ("all_gather", bucket.axes, self.gathered),
-                ("reduce_scatter", bucket.axes, self.unreduced),
-                ("all_reduce", bucket.replica_axes, self.gradient),
-            )
-        )
+
+        def collective(kind: str, axes: Axes, size: int) -> list[Transfer]:
+            return [cost_model.transfer(kind, axes, size)] if axes and size else []
+
+        self.gather = collective("all_gather", bucket.axes, self.gathered)
+        self.scatter = collective("reduce_scatter", bucket.axes, self.unreduced)
+        self.sum = collective("all_reduce", bucket.replica_axes, self.gradient)
+
+
+def arriving_bytes(cost_model: CostModel, gradient: int, unreduced: int) -> int:
+    """What a reduce-scatter receives into. On gloo that is every other rank's addend."""
+    return gradient if cost_model.backend.has_reduce_scatter else unreduced - gradient
+
+
+_BUCKETS = Cache[list[BucketCost]]()
 
 
 def bucket_costs(
@@ -45,11 +47,13 @@ def bucket_costs(
     shared = tuple(graph.parameters[name] in segment.finished for name in segment.parameters)
     slots = tuple(segment.inputs.index(graph.parameters[name]) for name in segment.parameters)
     key = segment.body, shared, slots, *(decisions.parameters[name] for name in segment.parameters)
-    if key not in cost_model.memo:
-        costs = cost_model.memo[key] = []
+    known = cost_model.entries(_BUCKETS)
+    if key not in known:
+        known[key] = []
         for bucket in buckets_of(program, segment, cost_model.backend):
-            kinds = [graph.types[segment.inputs[member.slot]] for member in bucket.members]
-            pairs = zip(kinds, bucket.members, strict=True)
-            members = [weight_cost(cost_model, kind, m.atoms, m.storage) for kind, m in pairs]
-            costs.append(BucketCost(bucket, members, cost_model))
-    return cost_model.memo[key]  # type: ignore[return-value]
+            members = [
+                weight_cost(cost_model, graph.types[segment.inputs[m.slot]], m.atoms, m.storage)
+                for m in bucket.members
+            ]
+            known[key].append(BucketCost(bucket, members, cost_model))
+    return known[key]

@@ -3,13 +3,14 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, get_args
+from typing import get_args
 
 from shardplan.cost.buckets import bucket_costs
 from shardplan.cost.communicators import communicator_bytes
-from shardplan.cost.device import Turn
 from shardplan.cost.model import Cost, CostModel, Transfer
+from shardplan.cost.pipeline import Turn
 from shardplan.cost.segment import segment_cost
 from shardplan.cost.simulator import Simulation
 from shardplan.cost.weights import WeightCost
@@ -47,16 +48,16 @@ def estimate(simulation: Simulation, cost_model: CostModel) -> Estimate:
     # A chunked head makes its logits again inside its backward.
     heads = [s for s in factored.signatures if has_trait(s.op, "chunked")]
     again = count * sum(int(cost_model.op(head.strategy({})).forward.flops) for head in heads)
-    replays, busiest = simulation.stages, simulation.busiest
-    recomputed = math.prod(decisions.mesh) * sum(each.recomputed_flops for each in replays)
-    collectives = _collectives(max(replays, key=lambda each: each.peak.peak).transfers)
+    stages, busiest = simulation.stages, simulation.busiest
+    recomputed = math.prod(decisions.mesh) * sum(each.recomputed_flops for each in stages)
+    collectives = _collectives(max(stages, key=lambda each: each.peak.peak).transfers)
     return Estimate(
         cost_model=COST_MODEL,
         step_time_s=simulation.step_time_s,
         peak_memory_bytes=simulation.peak.peak,
         flops=count * sum(int(cost.forward.flops + cost.backward.flops) for cost in whole) - again,
         recomputed_flops=int(recomputed) + again,
-        offloaded_bytes=max(each.offloaded_bytes for each in replays),
+        offloaded_bytes=max(each.offloaded_bytes for each in stages),
         host_memory_bytes=simulation.host_bytes,
         network_bytes=sum(each.bytes for each in collectives),
         time=Time(
@@ -71,7 +72,7 @@ def estimate(simulation: Simulation, cost_model: CostModel) -> Estimate:
         collectives=collectives,
         modules=_modules(simulation, cost_model),
         timeline=_timeline(simulation),
-        stages=_stages(simulation) if len(replays) > 1 else [],
+        stages=_stages(simulation) if len(stages) > 1 else [],
         communicator_bytes=communicator_bytes(
             cost_model.config.cluster, decisions.mesh, groups_used(simulation.program)
         ),
@@ -93,14 +94,14 @@ def _ops_that(
 def _stages(simulation: Simulation) -> list[StageEstimate]:
     program, found = simulation.program, []
     names = [segment_name(program.decisions.factored.graph, s) for s in program.segments]
-    for rank, replay in enumerate(simulation.stages):
-        legs = [
-            _stretch([names[k] for k in leg.segments]) for leg in program.virtual_stages_on(rank)
-        ]
+    for stage, simulated in enumerate(simulation.stages):
+        modules = "; ".join(
+            _stretch([names[k] for k in program.virtual_stages[number].segments])
+            for number in program.decisions.pipeline.virtual_stages_on(stage)
+        )
+        peak = simulated.peak.peak
         found.append(
-            StageEstimate(
-                modules="; ".join(legs), busy_s=replay.busy_s, peak_memory_bytes=replay.peak.peak
-            )
+            StageEstimate(modules=modules, busy_s=simulated.busy_s, peak_memory_bytes=peak)
         )
     return found
 
@@ -127,15 +128,23 @@ def _collectives(transfers: Mapping[Transfer, int]) -> list[Collective]:
     return found
 
 
+@dataclass
 class _Tally:
-    def __init__(self) -> None:
-        self.modules: dict[str, None] = {}
-        self.sums: dict[str, Any] = defaultdict(int)
-        self.collectives: Counter[str] = Counter()
+    """A `ModuleCost` while it is added up."""
+
+    modules: dict[str, None] = field(default_factory=dict)
+    collectives: Counter[str] = field(default_factory=Counter)
+    compute_s: float = 0
+    recompute_s: float = 0
+    network_s: float = 0
+    network_bytes: int = 0
+    state_bytes: int = 0
+    activation_bytes: int = 0
+    offloaded_bytes: int = 0
 
     def communicate(self, transfer: Transfer, times: int, share: float = 1) -> None:
-        self.sums["network_s"] += transfer.seconds * times * share
-        self.sums["network_bytes"] += int(transfer.nbytes * times * share)
+        self.network_s += transfer.seconds * times * share
+        self.network_bytes += int(transfer.nbytes * times * share)
         self.collectives[f"{transfer.kind}{list(transfer.axes)}"] += times
 
 
@@ -151,26 +160,28 @@ def _modules(simulation: Simulation, cost_model: CostModel) -> dict[str, ModuleC
             families[module].modules[module] = None
         return families[module]
 
-    actions = [action for leg in program.virtual_stages for action in leg.forward + leg.backward]
-    runs = Counter(action.segment for action in actions if action.kind != "backward")
-    regathers = {a.segment for a in actions if a.kind == "backward" and not a.back_to_back}
-    for k, stage in enumerate(program.segments):
-        summary = segment_cost(stage.body, cost_model)
+    all_runs = [run for each in program.virtual_stages for run in each.runs]
+    runs = Counter(run.segment for run in all_runs if run.kind != "backward")
+    regathers = {run.segment for run in all_runs if run.kind == "backward" and not run.back_to_back}
+    for k, segment in enumerate(program.segments):
+        summary = segment_cost(segment.body, cost_model)
         for each, cost in summary.costs.items():
-            own = tally(graph.nodes[stage.nodes.start + each.place[0]].module)
+            own = tally(graph.nodes[segment.nodes.start + each.place[0]].module)
             again = runs[k] - 1 + (each.policy == "recompute")
-            own.sums["compute_s"] += count * (cost.forward.compute_s + cost.backward.compute_s)
-            own.sums["recompute_s"] += count * cost.forward.compute_s * again
+            own.compute_s += count * (cost.forward.compute_s + cost.backward.compute_s)
+            own.recompute_s += count * cost.forward.compute_s * again
             for transfer in cost.forward.transfers * (1 + again) + cost.backward.transfers:
                 own.communicate(transfer, count)
             saved = sum(block.size for block in summary.made[each] if block in summary.needed)
-            own.sums["activation_bytes"] += saved * (each.policy == "keep")
-            own.sums["offloaded_bytes"] += count * saved * (each.policy == "offload")
+            if each.policy == "keep":
+                own.activation_bytes += saved
+            elif each.policy == "offload":
+                own.offloaded_bytes += count * saved
         names = program.decisions.factored.parameter_names
-        for bucket in bucket_costs(program, stage, cost_model):
+        for bucket in bucket_costs(program, segment, cost_model):
             gathers, reductions = _times(bucket.bucket, count, runs[k], k in regathers)
             for member, weight in zip(bucket.bucket.members, bucket.members, strict=True):
-                own = tally(names[stage.inputs[member.slot]].rpartition(".")[0])
+                own = tally(names[segment.inputs[member.slot]].rpartition(".")[0])
                 _add_weight(own, weight, gathers, count)
                 share = weight.shard / max(sum(other.shard for other in bucket.members), 1)
                 for transfers, times in (
@@ -185,7 +196,7 @@ def _modules(simulation: Simulation, cost_model: CostModel) -> dict[str, ModuleC
         name if len(own.modules) > 1 else next(iter(own.modules)): ModuleCost(
             repeats=len(own.modules),
             collectives=[f"{kind} x{times}" for kind, times in sorted(own.collectives.items())],
-            **{field: own.sums[field] for field in fields},
+            **{each: getattr(own, each) for each in fields},
         )
         for name, own in tallies.items()
     }
@@ -199,25 +210,25 @@ def _times(bucket: Bucket, micro_batches: int, runs: int, regathers: bool) -> tu
 
 
 def _add_weight(own: _Tally, weight: WeightCost, gathers: int, micro_batches: int) -> None:
-    own.sums["state_bytes"] += weight.state
-    own.sums["compute_s"] += weight.optimizer_s
+    own.state_bytes += weight.state
+    own.compute_s += weight.optimizer_s
     for seconds, transfers, times in (
         (weight.fetch_s, weight.fetch_transfers, gathers),
         (weight.collect_s, weight.collect_transfers, micro_batches),
     ):
-        own.sums["compute_s"] += times * max(seconds - sum(t.seconds for t in transfers), 0)
+        own.compute_s += times * max(seconds - sum(t.seconds for t in transfers), 0)
         for transfer in transfers:
             own.communicate(transfer, times)
 
 
 def _timeline(simulation: Simulation) -> list[Phase]:
-    stages, graph = simulation.program.segments, simulation.program.decisions.factored.graph
-    names = [segment_name(graph, stage) for stage in stages]
+    segments, graph = simulation.program.segments, simulation.program.decisions.factored.graph
+    names = [segment_name(graph, segment) for segment in segments]
     phases = []
     # A pipeline mixes its micro-batches. The timeline shows each one's passes together.
     in_turn = sorted(simulation.spans, key=lambda span: get_args(Turn).index(span.turn))
     for (kind, turn, _), group in groupby(
-        in_turn, key=lambda span: (span.kind, span.turn, stages[span.segment].kind)
+        in_turn, key=lambda span: (span.kind, span.turn, segments[span.segment].kind)
     ):
         spans = list(group)
         phases.append(

@@ -1,11 +1,12 @@
 """Seconds and bytes for one op or one change of layout, on the rank with the largest shards."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from shardplan.backend import backend_for
 from shardplan.config import Config
@@ -83,6 +84,13 @@ class Cost:
         return self.forward.seconds + self.backward.seconds
 
 
+Priced = TypeVar("Priced")
+
+
+class Cache(Generic[Priced]):
+    """Names one kind of thing that another module prices. Each cost model keeps its own entries."""
+
+
 class CostModel:
     """Prices for one mesh and one micro-batch size."""
 
@@ -91,14 +99,16 @@ class CostModel:
         self.backend = backend_for(config.cluster)
         self.memory_limit = tensor_limit(config.cluster, communicator_bytes(config.cluster, mesh))
         """The most tensor bytes that any plan on this mesh may hold."""
-        self.memo: dict[Hashable, object] = {}
-        """For whatever else is priced at these sizes."""
+        self._caches: dict[Cache[Any], dict[Any, Any]] = defaultdict(dict)
         self._profiler = profiler
         self._network, self._roofline = Network(config.cluster, mesh), Roofline(config.cluster)
         self._numbers: dict[Size, int] = {}
         self._ops: dict[Strategy, Cost] = {}
         self._conversions: dict[Hashable, Cost] = {}
         self._steps: dict[Hashable, tuple[Work, Work]] = {}
+
+    def entries(self, cache: Cache[Priced]) -> dict[Hashable, Priced]:
+        return self._caches[cache]
 
     def number(self, size: Size) -> int:
         if size not in self._numbers:
@@ -118,6 +128,18 @@ class CostModel:
     def transfer(self, kind: str, axes: Axes, nbytes: int) -> Transfer:
         seconds = self._network.time(kind, axes, nbytes)
         return Transfer(kind, axes, nbytes, seconds, int(self._network.crosses_nodes(axes)))
+
+    def send(self, nbytes: int) -> Transfer:
+        """Each device sends to its like in the next stage, over the slowest link between two."""
+        # A pair's all-gather sends one half each way.
+        seconds = self._between_stages.time("all_gather", (0,), 2 * nbytes)
+        return Transfer("send", (), nbytes, seconds, int(self.config.cluster.nodes > 1))
+
+    @cached_property
+    def _between_stages(self) -> Network:
+        cluster = self.config.cluster
+        apart = cluster.devices_per_node if cluster.nodes > 1 else math.prod(self.mesh)
+        return Network(cluster, (2, apart))
 
     def instruction(self, instruction: Instruction) -> Cost:
         if isinstance(instruction, Compute):

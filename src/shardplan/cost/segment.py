@@ -1,4 +1,4 @@
-"""Replays one segment's code, instruction by instruction, with every allocation."""
+"""Simulates one segment's code, instruction by instruction, with every allocation."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from shardplan.cost.fusion import FusingCostModel
-from shardplan.cost.model import Cost, CostModel, Shared, Transfer, Work
+from shardplan.cost.model import Cache, Cost, CostModel, Shared, Transfer, Work
 from shardplan.program.decisions import ActivationPolicy
 from shardplan.program.fusion import as_planned, fused
 from shardplan.program.lower import Body, Instruction
@@ -47,13 +47,15 @@ class _Ledger:
         self.live = self.peak = 0
 
     def use(self, block: Block) -> Block:
-        self.live += block.size * (not block.users)
+        if not block.users:
+            self.live += block.size
         block.users += 1
         return block
 
     def release(self, block: Block) -> None:
         block.users -= 1
-        self.live -= block.size * (not block.users)
+        if not block.users:
+            self.live -= block.size
 
     def reach(self, extra: int) -> None:
         self.peak = max(self.peak, self.live + extra)
@@ -117,8 +119,8 @@ class SegmentCost:
         return ledger.peak
 
     def _place(self, each: Instruction, cost: Cost) -> None:
-        made = self.made[each] = [Block(cost.saved_extra, each.policy)] * bool(cost.saved_extra)
-        self.made[as_planned(each)] = made
+        made = [Block(cost.saved_extra, each.policy)] if cost.saved_extra else []
+        self.made[each] = self.made[as_planned(each)] = made
         saved = self.saved[each] = list(made)
         for tensor, output in zip(each.outputs, cost.outputs, strict=True):
             if isinstance(output, Shared):
@@ -156,7 +158,7 @@ class SegmentCost:
             for tensor, size in zip(self._body.outputs, gradients, strict=True):
                 if size and tensor not in grads:
                     grads[tensor] = ledger.use(Block(size))
-            self._run_replay(ledger)
+            self._run_recomputation(ledger)
             for each in reversed(self._body.instructions):
                 self._run_backward(each, ledger, grads)
             self.input_gradients = {t: grads[t].size for t in self._body.inputs if t in grads}
@@ -165,7 +167,7 @@ class SegmentCost:
                 self._blocks[slot].size = 0
         return self._backward_peaks[key]
 
-    def _run_replay(self, ledger: _Ledger) -> None:
+    def _run_recomputation(self, ledger: _Ledger) -> None:
         saves = Counter(block for blocks in self.saved.values() for block in blocks)
 
         def restore(blocks: Iterable[Block]) -> None:
@@ -214,7 +216,11 @@ def _uses(instructions: Sequence[Instruction], kept: Iterable[int]) -> Counter[i
     return Counter([*(tensor for each in instructions for tensor in each.inputs), *kept])
 
 
+_SEGMENTS = Cache[SegmentCost]()
+
+
 def segment_cost(body: Body, cost_model: CostModel) -> SegmentCost:
-    if body not in cost_model.memo:
-        cost_model.memo[body] = SegmentCost(body, cost_model)
-    return cost_model.memo[body]  # type: ignore[return-value]
+    known = cost_model.entries(_SEGMENTS)
+    if body not in known:
+        known[body] = SegmentCost(body, cost_model)
+    return known[body]

@@ -1,16 +1,25 @@
-"""Replays a whole step: each pipeline stage's device by itself, and then how they wait in turn."""
+"""Simulates a step: each pipeline stage's device by itself, and then how they wait in turn."""
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from shardplan.cost.bubbles import VirtualStageTimes, finishing_times, send_transfer
-from shardplan.cost.device import Device, Flight, Span, Turn
+from shardplan.cost.device import Device, Span
+from shardplan.cost.memory import InFlight, MemoryKind
 from shardplan.cost.model import CostModel, Transfer
+from shardplan.cost.pipeline import (
+    Activity,
+    Turn,
+    finishing_times,
+    micro_batches_to_simulate,
+    turn_of,
+)
 from shardplan.cost.weights import WeightCost, optimizer_temporaries, weight_cost
 from shardplan.program.decisions import source_layouts
 from shardplan.program.lower import Program
-from shardplan.program.pipeline import passes, warm_up
+from shardplan.program.pipeline import Direction, Pass
+from shardplan.program.schedule import Message, schedules
 
 _SCALAR_BYTES = 8
 """Of each loss, and of each of the optimizer's step counters."""
@@ -47,7 +56,7 @@ class Simulation:
 
     @cached_property
     def busiest(self) -> SimulatedStage:
-        return max(self.stages, key=lambda replay: replay.busy_s)
+        return max(self.stages, key=lambda stage: stage.busy_s)
 
     @property
     def spans(self) -> list[Span]:
@@ -55,170 +64,160 @@ class Simulation:
 
     @cached_property
     def peak(self) -> Span:
-        return max((replay.peak for replay in self.stages), key=lambda span: span.peak)
+        return max((stage.peak for stage in self.stages), key=lambda span: span.peak)
 
     @property
     def host_bytes(self) -> int:
-        return max(replay.host_bytes for replay in self.stages)
+        return max(stage.host_bytes for stage in self.stages)
 
 
 def simulate(program: Program, cost_model: CostModel) -> Simulation:
-    ranks, times = program.decisions.pipeline_stages, dict[int, VirtualStageTimes]()
-    replays = [_Replayer(program, cost_model, rank, times).run() for rank in range(ranks)]
-    if ranks == 1:
-        return Simulation(program, replays, replays[0].busy_s)
-    legs = [times[number] for number in range(len(program.virtual_stages))]
-    ends = finishing_times(legs, ranks, program.decisions.micro_batches)
-    seconds = max(end + replay.closing_s for end, replay in zip(ends, replays, strict=True))
-    return Simulation(program, replays, seconds)
+    pipeline, seconds = program.decisions.pipeline, dict[Activity, float]()
+    stages = [
+        _StageSimulator(program, cost_model, stage, seconds).run()
+        for stage in range(pipeline.stages)
+    ]
+    if pipeline.stages == 1:
+        return Simulation(program, stages, stages[0].busy_s)
+    ends = finishing_times(pipeline, program.decisions.micro_batches, seconds)
+    step_s = max(end + stage.closing_s for end, stage in zip(ends, stages, strict=True))
+    return Simulation(program, stages, step_s)
 
 
-class _Replayer:
+class _MiddlePass(NamedTuple):
+    """The one that is simulated, and stands for all between the first and the last."""
+
+    spans: list[Span]
+    memory_before: dict[MemoryKind, int]
+
+
+class _StageSimulator:
     def __init__(
-        self,
-        program: Program,
-        cost_model: CostModel,
-        rank: int,
-        times: dict[int, VirtualStageTimes],
+        self, program: Program, cost_model: CostModel, stage: int, seconds: dict[Activity, float]
     ) -> None:
-        self._program, self._cost_model, self._rank, self._times = program, cost_model, rank, times
+        """The times of this stage's passes and sends are added to `seconds`."""
+        self._program, self._cost_model = program, cost_model
+        self._stage, self._seconds = stage, seconds
         self._decisions = decisions = program.decisions
-        self._device = Device(program, cost_model, program.virtual_stages_on(rank))
+        self._simulated = micro_batches_to_simulate(decisions.pipeline, decisions.micro_batches)
+        self._device = Device(program, cost_model, stage)
         graph, atoms = decisions.factored.graph, decisions.factored.atoms
-        values = {name: graph.parameters[name] for name in program.parameters_on(rank)}
-        self._weights = {
-            name: weight_cost(
-                cost_model, graph.types[value], atoms[value], decisions.parameters[name]
-            )
-            for name, value in values.items()
-        }
-        self._parked = [w for name, w in self._weights.items() if name in decisions.offloaded_state]
-        self._flights: dict[tuple[int, Turn], Flight] = {}
-        self._middles: dict[tuple[int, bool], tuple[list[Span], dict[str, int]]] = {}
-        """Per leg and direction, the middle pass, and the memory that it started from."""
-        self._between_passes: dict[int, Counter[str]] = {}
-        self._sends: dict[tuple[int, bool], int] = {}
-        self._has_sent: set[tuple[int, bool]] = set()
+        self._weights: dict[str, WeightCost] = {}
+        for name in program.parameters_on(stage):
+            value, storage = graph.parameters[name], decisions.parameters[name]
+            self._weights[name] = weight_cost(cost_model, graph.types[value], atoms[value], storage)
+        self._offloaded = [w for n, w in self._weights.items() if n in decisions.offloaded_state]
+        self._offloaded_state = sum(weight.optimizer_state for weight in self._offloaded)
+        self._flights: dict[tuple[int, Turn], InFlight] = {}
+        self._middles: dict[tuple[int, Direction], _MiddlePass] = {}
+        self._holdings: dict[int, tuple[Counter[MemoryKind], int]] = {}
+        self._message_sizes: dict[tuple[int, Direction], list[int]] = {}
 
     def run(self) -> SimulatedStage:
-        device, parked = self._device, sum(weight.optimizer_state for weight in self._parked)
-        self._allocate_state(parked)
-        self._run_passes()
-        closing = device.drain() + self._sum_tied()
-        device.spans[-1].time_s += closing
-        device.memory["temporary"] = 0
-        closing += self._run_optimizer(parked)
-        offloaded = int(device.offloaded_bytes) + parked
-        host = device.host_peak + parked
+        device = self._device
+        self._allocate_state()
+        for item in schedules(self._decisions.pipeline, self._simulated)[self._stage]:
+            if isinstance(item, Message):
+                self._hold_message(item)
+            elif 1 < item.micro_batch < self._simulated - 1:
+                self._repeat_middle_pass(item)
+            else:
+                self._run_pass(item)
+        closing_s = device.wait_for_all_reduces() + self._sum_tied_gradients()
+        device.spans[-1].time_s += closing_s
+        closing_s += self._run_optimizer()
         return SimulatedStage(
-            device.spans, device.transfers, device.recomputed_flops, offloaded, host, closing
+            device.spans,
+            device.transfers,
+            device.recomputed_flops,
+            int(device.offloaded_bytes) + self._offloaded_state,
+            device.host_peak + self._offloaded_state,
+            closing_s,
         )
 
-    def _allocate_state(self, parked: int) -> None:
-        decisions, memory = self._decisions, self._device.memory
+    def _allocate_state(self) -> None:
+        decisions, memory, weights = self._decisions, self._device.memory, self._weights.values()
         graph, atoms = decisions.factored.graph, decisions.factored.atoms
         layouts = source_layouts(decisions.factored, decisions.data_axes, {})
-        fixed, inputs = (
-            sum(self._cost_model.local_bytes(graph.types[v], atoms[v], layouts[v]) for v in values)
-            for values in (
-                [*graph.buffers.values(), *graph.constants.values()],
-                graph.inputs.values(),
-            )
-        )
-        memory["parameters"] = sum(weight.shard for weight in self._weights.values()) + fixed
-        memory["optimizer"] = sum(w.optimizer_state for w in self._weights.values()) - parked
-        memory["activations"] = decisions.micro_batches * inputs
-        memory["activations"] += _SCALAR_BYTES * (len(self._weights) + decisions.micro_batches + 8)
 
-    def _run_passes(self) -> None:
-        """Enough micro-batches pass to reach the steady state. Of those in the middle, the first
-        is replayed and stands for all."""
-        legs, ranks = self._program.virtual_stages, self._decisions.pipeline_stages
-        count, ahead = self._decisions.micro_batches, warm_up(self._rank, ranks, len(legs))
-        passing = min(count, ahead + 3 if len(legs) == ranks else 4 * ranks)
-        for number, micro_batch, is_forward in passes(self._rank, ranks, len(legs), passing):
-            if micro_batch == passing - 1:
-                self._replay(number, is_forward, "last", 1, not micro_batch)
-            elif micro_batch < 2:
-                repeats = count - 2 if micro_batch else 1
-                self._replay(
-                    number,
-                    is_forward,
-                    "middle" if micro_batch else "first",
-                    repeats,
-                    not micro_batch,
-                )
-            else:
-                self._repeat(number, is_forward)
-            if ranks > 1:
-                self._hold_sent(number, is_forward, 1 + (count - passing) * (micro_batch == 1))
+        def bytes_of(values: dict[str, int]) -> int:
+            local_bytes = self._cost_model.local_bytes
+            return sum(local_bytes(graph.types[v], atoms[v], layouts[v]) for v in values.values())
 
-    def _replay(self, number: int, is_forward: bool, turn: Turn, repeats: int, first: bool) -> None:
-        device, leg = self._device, self._program.virtual_stages[number]
-        flight = self._flights.setdefault((number, turn), Flight(leg, turn, repeats, first))
-        before = dict(device.memory)
-        spans = device.forward(flight) if is_forward else device.backward(flight)
-        times = self._times.setdefault(number, VirtualStageTimes())
-        times.passes[turn, is_forward] = sum(span.time_s for span in spans)
-        if self._decisions.pipeline_stages == 1:
-            return
-        values = leg.sent if is_forward else leg.received
-        sent = (v for v in values if is_forward or v in self._program.reaches_gradient)
-        transfers = device.count(send_transfer(self._cost_model, device.bytes_of(v)) for v in sent)
-        times.sends[is_forward] = sum(transfer.seconds for transfer in transfers)
-        self._sends[number, is_forward] = sum(transfer.nbytes for transfer in transfers)
-        if turn == "middle":
-            self._middles[number, is_forward] = spans, before
-            self._between_passes.setdefault(number, flight.holdings())
+        memory["parameters"] = sum(weight.shard for weight in weights)
+        memory["parameters"] += bytes_of(graph.buffers) + bytes_of(graph.constants)
+        memory["optimizer"] = sum(w.optimizer_state for w in weights) - self._offloaded_state
+        memory["activations"] = decisions.micro_batches * bytes_of(graph.inputs)
+        memory["activations"] += _SCALAR_BYTES * (len(weights) + decisions.micro_batches + 8)
 
-    def _repeat(self, number: int, is_forward: bool) -> None:
-        """A pass like the middle one, but on top of what the device holds now."""
-        memory, (spans, before) = self._device.memory, self._middles[number, is_forward]
+    def _run_pass(self, each: Pass) -> None:
+        device, (number, micro_batch, direction) = self._device, each
+        turn = turn_of(micro_batch, self._simulated)
+        if direction == "forward":
+            repeats = self._decisions.micro_batches - 2 if turn == "middle" else 1
+            virtual_stage = self._program.virtual_stages[number]
+            self._flights[number, turn] = InFlight(virtual_stage, turn, repeats, micro_batch == 0)
+        flight, memory_before = self._flights[number, turn], dict(device.memory)
+        spans = device.run_pass(flight, direction)
+        sends = device.count(list(map(self._cost_model.send, self._sizes_of_message(each))))
+        self._seconds[Activity(number, direction, turn)] = sum(span.time_s for span in spans)
+        self._seconds[Activity(number, direction, turn, True)] = sum(s.seconds for s in sends)
+        if turn == "middle" and self._simulated > 3:
+            self._middles[number, direction] = _MiddlePass(spans, memory_before)
+            if direction == "forward":
+                self._holdings[number] = flight.holdings()
+
+    def _repeat_middle_pass(self, each: Pass) -> None:
+        """It is like the one that was simulated, but on top of what the device holds now."""
+        memory = self._device.memory
+        spans, before = self._middles[each.virtual_stage, each.direction]
         if (rise := sum(memory.values()) - sum(before.values())) > 0:
             for span in spans:
                 span.peak += rise
                 span.memory = {k: size + memory[k] - before[k] for k, size in span.memory.items()}
             before.update(memory)
-        self._device.hold(self._between_passes[number], 1 if is_forward else -1)
+        times = 1 if each.direction == "forward" else -1
+        self._device.hold(*self._holdings[each.virtual_stage], times)
 
-    def _hold_sent(self, number: int, is_forward: bool, stands_for: int) -> None:
-        """torch's 1F1B schedule holds what it last sent each way; its interleaved schedule holds
-        all that it sends until the step ends."""
-        is_interleaved = len(self._program.virtual_stages) > self._decisions.pipeline_stages
-        if is_interleaved or (number, is_forward) not in self._has_sent:
-            times = stands_for if is_interleaved else 1
-            self._device.memory["temporary"] += self._sends[number, is_forward] * times
-            self._has_sent.add((number, is_forward))
+    def _hold_message(self, message: Message) -> None:
+        """A buffer lives from its posting to its wait. What has arrived is then the pass's own."""
+        size = sum(self._sizes_of_message(message.source))
+        self._device.memory["temporary"] += size if message.kind in ("send", "receive") else -size
 
-    def _sum_tied(self) -> float:
+    def _sizes_of_message(self, source: Pass) -> list[int]:
+        key = source.virtual_stage, source.direction
+        if key not in self._message_sizes:
+            values = self._program.travelling(source)
+            self._message_sizes[key] = list(map(self._device.bytes_of, values))
+        return self._message_sizes[key]
+
+    def _sum_tied_gradients(self) -> float:
         """Pipeline stages that share a weight send each other its gradient."""
         seconds, device = 0.0, self._device
         for name, weight in self._weights.items():
-            if (others := len(self._program.parameter_stages[name]) - 1) and weight.gradient:
-                transfer = send_transfer(self._cost_model, weight.gradient)
+            others = len(self._program.parameter_stages[name]) - 1
+            if others and weight.gradient:
+                transfer = self._cost_model.send(weight.gradient)
                 device.transfers[transfer] += others
-                device.reach(temporary=others * weight.gradient)
+                device.note_peak(temporary=others * weight.gradient)
                 seconds += others * transfer.seconds
         return seconds
 
-    def _run_optimizer(self, parked: int) -> float:
+    def _run_optimizer(self) -> float:
         """Parameters whose state is on the host are updated first, one at a time."""
-        device, cost_model = self._device, self._cost_model
-        span = device.open(
-            self._program.virtual_stages_on(self._rank)[-1].segments[-1], "optimizer", "last", 1
-        )
+        device, cluster = self._device, self._cost_model.config.cluster
+        span = Span(self._program.segments_on(self._stage)[-1], "optimizer", "last", 1)
+        device.spans.append(span)
         span.compute_s = sum(weight.optimizer_s for weight in self._weights.values())
-        span.host_s = span.host_wait_s = 2 * parked / cost_model.config.cluster.host_bandwidth
+        span.host_s = span.host_wait_s = 2 * self._offloaded_state / cluster.host_bandwidth
         span.time_s = span.compute_s + span.host_s
-        for weight in set(self._parked):
-            device.reach(temporary=weight.optimizer_state + _temporaries(cost_model, [weight]))
+        for weight in set(self._offloaded):
+            device.note_peak(temporary=weight.optimizer_state + self._scratch([weight]))
         offloaded = self._decisions.offloaded_state
         resident = [weight for name, weight in self._weights.items() if name not in offloaded]
-        device.reach(temporary=_temporaries(cost_model, resident))
+        device.note_peak(temporary=self._scratch(resident))
         return span.time_s
 
-
-def _temporaries(cost_model: CostModel, weights: list[WeightCost]) -> int:
-    return optimizer_temporaries(
-        cost_model, [weight.gradient for weight in weights if weight.gradient]
-    )
+    def _scratch(self, weights: list[WeightCost]) -> int:
+        sizes = [weight.gradient for weight in weights if weight.gradient]
+        return optimizer_temporaries(self._cost_model, sizes)

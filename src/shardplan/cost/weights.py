@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardplan.cost.model import CostModel, Transfer
+from shardplan.cost.model import Cache, CostModel, Transfer
 from shardplan.ir.graph import TensorType
 from shardplan.program.decisions import Storage, unsharding
 from shardplan.sharding.layout import Atoms, group_size
@@ -62,13 +62,16 @@ class WeightCost:
         return self.shard + self.gradient + self.optimizer_state
 
 
+_WEIGHTS = Cache[WeightCost]()
+
+
 def weight_cost(
     cost_model: CostModel, kind: TensorType, atoms: Atoms, storage: Storage
 ) -> WeightCost:
-    key = "weight", kind, id(atoms), storage.layout, storage.stored
-    if key not in cost_model.memo:
-        cost_model.memo[key] = _weight_cost(cost_model, kind, atoms, storage)
-    return cost_model.memo[key]  # type: ignore[return-value]
+    known, key = cost_model.entries(_WEIGHTS), (kind, id(atoms), storage.layout, storage.stored)
+    if key not in known:
+        known[key] = _weight_cost(cost_model, kind, atoms, storage)
+    return known[key]
 
 
 def _weight_cost(

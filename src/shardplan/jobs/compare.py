@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.runtime.distributed.agreement import gathered
 from shardplan.runtime.model import ShardedModel
-from shardplan.trace.losses import find_loss, stand_in_loss, without_targets
+from shardplan.trace.losses import find_loss, surrogate_loss, without_targets
 from shardplan.trace.tracer import LossFunction
 from shardplan.trace.trees import map_tree, tree_leaves
 
@@ -47,7 +47,7 @@ def sharded_step(model: ShardedModel, batch: dict[str, Any]) -> Results:
     """`batch` has the rows of all data ranks."""
     engine, shard = model._shardplan, model.data_shard
     own = rows_of(model, batch, torch.arange(shard.batch_size) + shard.rank * shard.batch_size)
-    loss = engine.forward_backward(own, stand_in=True)
+    loss = engine.forward_backward(own, surrogate=True)
     results = _results(model, loss)
     if engine.ranks.pipeline_degree > 1:
         is_first = not any(engine.ranks.position.coordinates)
@@ -70,7 +70,7 @@ def unsharded_step(
             output = model(**(without_targets(model, batch) if loss_function else batch))
             loss = loss_function(output, batch) if loss_function else find_loss(output)
             if loss is None:
-                loss = stand_in_loss(list(tree_leaves(output, Tensor).values()))
+                loss = surrogate_loss(list(tree_leaves(output, Tensor).values()))
         (loss / len(batches)).backward()
         total = total + loss.detach().reshape(()) / len(batches)
     return _results(model, total)

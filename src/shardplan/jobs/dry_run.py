@@ -28,7 +28,6 @@ from shardplan.runtime.batches import Batch
 from shardplan.runtime.engine import Engine
 from shardplan.runtime.execution.offload import HostMemory, Wait
 from shardplan.runtime.optim.state_offload import offload_state_of
-from shardplan.runtime.traces.variants import Variant
 from shardplan.search.repricing import up_to_date
 from shardplan.sharding.kernels.as_declared import DeclaredKernels
 from shardplan.sharding.layout import Axes
@@ -47,16 +46,18 @@ def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str
     rank = fullest_rank(plan)
     with fake_process_group(cluster.devices, rank):
         ranks = LoneRank(plan, torch.device("cpu"))
-        engine = _CountingEngine(model, plan, traced, source.loss, ranks)
+        engine = Engine(model, plan, traced, source.loss, ranks)
+        mode = FreeingFakeMode(allow_non_fake_inputs=True)
         try:
-            peak = _metered_step(engine, FreeingFakeMode(allow_non_fake_inputs=True))
+            peak = _metered_step(engine, mode)
+            calls, sizes = ranks.calls, ranks.bytes
+            label_calls, label_bytes = _label_collectives(engine, mode)
         except NEEDS_VALUES as error:
             raise InputError(
                 f"The step needs the values of tensors ({error}), which a dry run does not have. "
                 "Use `shardplan verify` on a smaller plan."
             ) from None
-    calls, sizes = ranks.calls - engine.label_calls, ranks.bytes - engine.label_bytes
-    collectives = _beside_the_plan(plan, calls, sizes)
+    collectives = _beside_the_plan(plan, calls - label_calls, sizes - label_bytes)
     pairs = [each[key] for each in collectives for key in ("count", "bytes")]
     return {
         "rank": rank,
@@ -65,23 +66,19 @@ def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str
         "collectives_match": all(pair["measured"] == pair["estimated"] for pair in pairs),
         "collectives": collectives,
         "label_counts": [
-            {"kind": kind, "axes": [*axes], "count": count, "bytes": engine.label_bytes[kind, axes]}
-            for (kind, axes), count in engine.label_calls.items()
+            {"kind": kind, "axes": [*axes], "count": count, "bytes": label_bytes[kind, axes]}
+            for (kind, axes), count in label_calls.items()
         ],
     }
 
 
-class _CountingEngine(Engine):
-    """Tells the collectives that count a step's labels from those of the program."""
-
-    label_calls: Tally
-    label_bytes: Tally
-
-    def _counts(self, variant: Variant, batch: Batch) -> dict[int, Tensor]:
-        calls, sizes = self.ranks.calls.copy(), self.ranks.bytes.copy()
-        counts = super()._counts(variant, batch)
-        self.label_calls, self.label_bytes = self.ranks.calls - calls, self.ranks.bytes - sizes
-        return counts
+def _label_collectives(engine: Engine, mode: FakeTensorMode) -> tuple[Tally, Tally]:
+    """The calls and bytes that count a step's labels. They are no part of the program."""
+    ranks = engine.ranks
+    ranks.calls, ranks.bytes = Counter(), Counter()
+    with mode:
+        engine.cutter.step_counts(engine.planned, _fake_batch(engine))
+    return ranks.calls, ranks.bytes
 
 
 def _metered_step(engine: Engine, mode: FakeTensorMode) -> int:
@@ -106,7 +103,7 @@ def _metered_step(engine: Engine, mode: FakeTensorMode) -> int:
 
         def step() -> None:
             with DeclaredKernels(engine.ranks.backend):
-                engine.run_step(batch, stand_in=True)
+                engine.run_step(batch, surrogate=True)
             for shard, weight in zip(shards, weights, strict=True):
                 shard.grad = None if weight.grad is None else local(weight.grad)
             optimizer.step()
@@ -122,12 +119,12 @@ def _fake_batch(engine: Engine) -> Batch:
     """What the ranks would agree on for a full batch of the planned length."""
     inputs = engine.planned.trace.inputs
     lengths = {name: size for name, size in inputs.sizes.items() if name != BATCH}
-    sizes: dict[Any, int] = {**lengths, BATCH: engine.step_rows}
+    sizes: dict[Any, int] = {**lengths, BATCH: engine.cutter.step_rows}
     tensors = {
         name: torch.empty([sizes.get(dim) or int(dim) for dim in each.shape], dtype=each.dtype)
         for name, each in inputs.tensors.items()
     }
-    shares = [engine.step_rows] * engine.replicas
+    shares = [engine.cutter.step_rows] * engine.cutter.replicas
     return Batch(inputs.arguments, tensors, lengths, lengths, shares, seed=0)
 
 

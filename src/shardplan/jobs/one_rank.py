@@ -87,7 +87,7 @@ def _measure(engine: Engine, batch: Batch, steps: int) -> dict[str, Any]:
     optimizer = _ready_to_train(engine)
 
     def step() -> None:
-        engine.run_step(batch, stand_in=True)
+        engine.run_step(batch, surrogate=True)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -128,9 +128,9 @@ def _ready_to_train(engine: Engine) -> torch.optim.Optimizer:
 def _own_batch(engine: Engine, source: ModelSource) -> Batch:
     """What the ranks would agree on for a full batch of the planned length."""
     inputs = engine.planned.trace.inputs
-    given = source.make_batch(engine.step_rows, engine.plan.config.batch.seq_len)
+    given = source.make_batch(engine.cutter.step_rows, engine.plan.config.batch.seq_len)
     lengths = {name: size for name, size in inputs.sizes.items() if name != BATCH}
-    shares = [engine.step_rows] * engine.replicas
+    shares = [engine.cutter.step_rows] * engine.cutter.replicas
     return Batch(inputs.arguments, tree_leaves(given, Tensor), lengths, lengths, shares, seed=0)
 
 

@@ -62,7 +62,7 @@ class Trainer:
 
     def _step(self, batch: dict[str, Any]) -> None:
         start = time.perf_counter()
-        loss = self._model._shardplan.forward_backward(batch, stand_in=True)
+        loss = self._model._shardplan.forward_backward(batch, surrogate=True)
         self._optimizer.step()
         self._optimizer.zero_grad()
         self.loss = loss.item()  # On a GPU this waits for the whole step.

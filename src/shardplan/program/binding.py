@@ -122,7 +122,7 @@ def describe_pipeline(decisions: Decisions) -> Pipeline | None:
         return None
     wirings = training_wiring(decisions.factored)
     return Pipeline(
-        schedule="1f1b" if len(decisions.cuts) < decisions.pipeline_stages else "interleaved",
+        schedule=decisions.pipeline.schedule,  # type: ignore[arg-type]
         cuts=[each.parameters[0] for each in wirings if each.number in decisions.cuts],
     )
 
@@ -187,6 +187,7 @@ def bind(plan: Plan, factored: Factored, *, strict: bool = True) -> Decisions:
         offloaded,
         plan.pipeline_stages,
         cuts,
+        plan.pipeline.schedule if plan.pipeline else None,
     )
 
 

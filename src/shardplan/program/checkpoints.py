@@ -1,7 +1,7 @@
 """The order in which one micro-batch runs its segments, forward and backward.
 
-A *checkpoint* is a run of segments that is first only skimmed, saving nothing, and runs again when
-its backward is due. Checkpoints nest: that second run may skim parts of itself in turn.
+A *checkpoint* is a run of segments that saves nothing in its first forward pass, and runs again
+when its backward is due. Checkpoints nest: that second run may checkpoint parts of itself in turn.
 """
 
 from collections.abc import Collection, Iterator
@@ -27,9 +27,9 @@ def execution_order(
         segment = due.start
         while segment < due.stop:
             if stops.get(segment):
-                waiting.append(skimmed := range(segment, stops[segment].pop()))
-                yield from (("checkpointed_forward", each) for each in skimmed)
-                segment = skimmed.stop
+                waiting.append(checkpoint := range(segment, stops[segment].pop()))
+                yield from (("checkpointed_forward", each) for each in checkpoint)
+                segment = checkpoint.stop
             else:
                 waiting.append(segment)
                 yield "forward", segment

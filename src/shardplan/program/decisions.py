@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from shardplan.plan.model import Residency
 from shardplan.program.checkpoints import Checkpoint
+from shardplan.program.pipeline import Pipeline
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Atoms, Axes, Layout, Mesh, largest_part, real_axes
 from shardplan.sharding.signature import Strategy
@@ -41,8 +42,14 @@ class Decisions:
     """The parameters whose optimizer state waits in host memory."""
     pipeline_stages: int = 1
     cuts: tuple[int, ...] = ()
-    """The first segment of each leg but the first. VirtualStage n runs on pipeline stage n, modulo their
-    number."""
+    """The first segment of each virtual stage but the first."""
+    pipeline_schedule: str | None = None
+    """A key of `pipeline.SCHEDULES`. By default it follows from the number of virtual stages."""
+
+    @property
+    def pipeline(self) -> Pipeline:
+        usual = Pipeline.usual(self.pipeline_stages, len(self.cuts) + 1)
+        return usual._replace(schedule=self.pipeline_schedule or usual.schedule)
 
 
 def source_layouts(

@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 
 from shardplan.ir.graph import TensorType
 from shardplan.ir.segments import Segment
+from shardplan.program.actions import VirtualStage, virtual_stages_of
 from shardplan.program.decisions import THE_OP, ActivationPolicy, Decisions, Place, source_layouts
-from shardplan.program.virtual_stages import VirtualStage, virtual_stages_of
+from shardplan.program.pipeline import Pass
 from shardplan.program.wiring import Wiring, wire_segments
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Atoms, Layout
@@ -87,11 +88,11 @@ class LoweredSegment(Segment):
     body: Body
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    """The graph values that the body returns. The last stage returns the program's results."""
+    """The graph values that the body returns. The last segment returns the program's results."""
     parameters: tuple[str, ...]
-    """Those that this stage is the first of its leg to use."""
+    """Those that it is the first in its virtual stage to use."""
     finished: tuple[int, ...]
-    """The inputs that no later stage reads; for a parameter, no later stage of the leg."""
+    """The inputs that no later segment reads. For a parameter, only its virtual stage counts."""
     has_backward: bool
 
 
@@ -101,22 +102,31 @@ class Program:
     segments: tuple[LoweredSegment, ...]
     virtual_stages: tuple[VirtualStage, ...]
     layouts: Mapping[int, Layout]
-    """Of the values that pass between stages."""
+    """Of the values that pass between segments."""
 
-    def virtual_stages_on(self, pipeline_stage: int) -> tuple[VirtualStage, ...]:
-        return self.virtual_stages[pipeline_stage :: self.decisions.pipeline_stages]
+    def segments_on(self, stage: int) -> list[int]:
+        own = self.decisions.pipeline.virtual_stages_on(stage)
+        return [k for number in own for k in self.virtual_stages[number].segments]
 
-    def parameters_on(self, pipeline_stage: int) -> list[str]:
-        return [name for name, homes in self.parameter_stages.items() if pipeline_stage in homes]
+    def parameters_on(self, stage: int) -> list[str]:
+        return [name for name, homes in self.parameter_stages.items() if stage in homes]
+
+    def travelling(self, source: Pass) -> list[int]:
+        """The values that a pass sends on, or whose gradients it sends back."""
+        virtual_stage = self.virtual_stages[source.virtual_stage]
+        if source.direction == "forward":
+            return list(virtual_stage.sent)
+        return [value for value in virtual_stage.received if value in self.reaches_gradient]
 
     @cached_property
     def parameter_stages(self) -> dict[str, list[int]]:
         """The pipeline stages that hold each parameter."""
         count, names = self.decisions.pipeline_stages, self.decisions.factored.graph.parameters
         users: dict[str, set[int]] = {name: set() for name in names}
-        for number, leg in enumerate(self.virtual_stages):
-            for name in (name for k in leg.segments for name in self.segments[k].parameters):
-                users[name].add(number % count)
+        for stage in range(count):
+            for k in self.segments_on(stage):
+                for name in self.segments[k].parameters:
+                    users[name].add(stage)
         used = {name: sorted(found) for name, found in users.items() if found}
         return {name: used.get(name) or [_stage_nearest(name, used, count)] for name in users}
 
@@ -143,7 +153,7 @@ def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
     policies: dict[int, list[tuple[int, ActivationPolicy]]] = {}
     for (index, slot), policy in decisions.policies.items():
         policies.setdefault(index, []).append((slot, policy))
-    bodies, stages = _BODIES.setdefault(factored, {}), []
+    bodies, segments = _BODIES.setdefault(factored, {}), []
     wirings = wire_segments(factored, wanted, decisions.cuts)
     for each in wirings:
         exports = tuple(results) if each is wirings[-1] else ()
@@ -163,11 +173,14 @@ def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
         outputs = each.outputs + tuple(value for value, _ in exports)
         tracked = any(graph.types[value].differentiable for value in outputs)
         wiring = each.inputs, outputs, each.parameters, each.finished
-        stages.append(
+        segments.append(
             LoweredSegment(each.segment.nodes, each.segment.kind, bodies[key], *wiring, tracked)
         )
-    virtual_stages = virtual_stages_of(factored, wanted, decisions.cuts, decisions.checkpoints)
-    return Program(decisions, tuple(stages), virtual_stages, layouts)
+    offloads = "offload" in decisions.policies.values()
+    virtual_stages = virtual_stages_of(
+        tuple(wirings), decisions.cuts, decisions.checkpoints, offloads
+    )
+    return Program(decisions, tuple(segments), virtual_stages, layouts)
 
 
 def _lower_body(

@@ -1,41 +1,104 @@
-"""Which legs a pipeline rank runs, and in what order."""
+"""Pipeline schedules: the order in which each stage runs its forward and backward passes.
 
-from collections.abc import Iterator
-from typing import NamedTuple
+A schedule is a generator in `SCHEDULES`. It yields passes alone: `program.schedule` adds the sends
+and receives between them, and checks that the result cannot deadlock.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+Direction = Literal["forward", "backward"]
 
 
 class Pass(NamedTuple):
-    leg: int
+    """One micro-batch going through one virtual stage."""
+
+    virtual_stage: int
     micro_batch: int
-    is_forward: bool
+    direction: Direction
 
 
-def passes(rank: int, ranks: int, legs: int, micro_batches: int) -> Iterator[Pass]:
-    """One forward, one backward, as torch's `Schedule1F1B` and `ScheduleInterleaved1F1B` run.
+class Pipeline(NamedTuple):
+    """How a model is spread over pipeline stages. A model with no pipeline has one stage."""
 
-    VirtualStage n is on rank n modulo `ranks`.
-    """
-    local = legs // ranks
-    total, ahead = local * micro_batches, min(warm_up(rank, ranks, legs), local * micro_batches)
+    stages: int = 1
+    virtual_stages: int = 1
+    """The parts that the model is cut into, over all stages."""
+    schedule: str = "1f1b"
 
-    def nth(number: int, is_forward: bool) -> Pass:
-        group, place = divmod(number, ranks)
-        turn, leg = divmod(group, local)
-        leg = leg if is_forward else local - 1 - leg
-        return Pass(leg * ranks + rank, turn * ranks + place, is_forward)
+    @staticmethod
+    def usual(stages: int, virtual_stages: int) -> "Pipeline":
+        schedule = "1f1b" if virtual_stages == stages else "interleaved"
+        return Pipeline(stages, virtual_stages, schedule)
 
-    yield from (nth(number, True) for number in range(ahead))
-    for number in range(total):
-        if number + ahead < total:
-            yield nth(number + ahead, True)
-        yield nth(number, False)
+    def stage_of(self, virtual_stage: int) -> int:
+        return virtual_stage % self.stages
+
+    def virtual_stages_on(self, stage: int) -> list[int]:
+        return [number for number in range(self.virtual_stages) if self.stage_of(number) == stage]
+
+    def passes(self, stage: int, micro_batches: int) -> Iterator[Pass]:
+        return SCHEDULES[self.schedule](self, stage, micro_batches)
+
+    def is_filled_by(self, micro_batches: int) -> bool:
+        """Whether a plan may have this many. A short last batch runs with any number."""
+        if self.virtual_stages > self.stages:
+            return micro_batches % self.stages == 0
+        return micro_batches >= self.stages
+
+    def bubble_factor(self, micro_batches: int) -> float:
+        """The step's time over one stage's work, if the stages are balanced."""
+        return 1 + (self.stages - 1) * self.stages / self.virtual_stages / micro_batches
 
 
-def warm_up(rank: int, ranks: int, legs: int) -> int:
-    """The forward passes that a rank runs before it starts to alternate."""
-    later = ranks - 1 - rank
-    return later if legs == ranks else legs - ranks + 2 * later
+def one_forward_one_backward(pipeline: Pipeline, stage: int, micro_batches: int) -> Iterator[Pass]:
+    """PipeDream-Flush (Narayanan et al., 2021). On one stage it is gradient accumulation."""
+    forwards = [Pass(stage, number, "forward") for number in range(micro_batches)]
+    backwards = [Pass(stage, number, "backward") for number in range(micro_batches)]
+    return _alternating(forwards, backwards, warm_up=pipeline.stages - 1 - stage)
 
 
-def suits(micro_batches: int, ranks: int, legs: int) -> bool:
-    return micro_batches >= ranks and (legs == ranks or micro_batches % ranks == 0)
+def interleaved(pipeline: Pipeline, stage: int, micro_batches: int) -> Iterator[Pass]:
+    """Megatron-LM's interleaved 1F1B (Narayanan et al., 2021). Micro-batches move in rounds of one
+    for each stage, and a stage takes a whole round through each of its virtual stages in turn."""
+    stages, own = pipeline.stages, pipeline.virtual_stages_on(stage)
+    rounds = [range(first, first + stages) for first in range(0, micro_batches, stages)]
+    forwards = [Pass(v, number, "forward") for each in rounds for v in own for number in each]
+    backwards = [Pass(v, n, "backward") for each in rounds for v in reversed(own) for n in each]
+    warm_up = (len(own) - 1) * stages + 2 * (stages - 1 - stage)
+    for each in _alternating(forwards, backwards, warm_up):
+        if each.micro_batch < micro_batches:  # The last round of a short batch has gaps.
+            yield each
+
+
+def forward_only(pipeline: Pipeline, stage: int, micro_batches: int) -> Iterator[Pass]:
+    """For evaluation, and for a model that is not trained."""
+    return (
+        each for each in interleaved(pipeline, stage, micro_batches) if each.direction == "forward"
+    )
+
+
+def _alternating(forwards: list[Pass], backwards: list[Pass], warm_up: int) -> Iterator[Pass]:
+    yield from forwards[:warm_up]
+    for number, backward in enumerate(backwards):
+        if warm_up + number < len(forwards):
+            yield forwards[warm_up + number]
+        yield backward
+
+
+SCHEDULES: dict[str, Callable[[Pipeline, int, int], Iterator[Pass]]] = {
+    "1f1b": one_forward_one_backward,
+    "interleaved": interleaved,
+    "forward-only": forward_only,
+}
+
+
+@lru_cache(maxsize=4096)
+def most_in_flight(pipeline: Pipeline, stage: int, micro_batches: int) -> int:
+    """The most forward passes whose activations wait for their backward on a stage."""
+    waiting = most = 0
+    for each in pipeline.passes(stage, micro_batches):
+        waiting += 1 if each.direction == "forward" else -1
+        most = max(most, waiting)
+    return most

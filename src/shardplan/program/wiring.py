@@ -35,7 +35,7 @@ def wire_segments(
     cached, key = _WIRINGS.setdefault(factored, {}), (tuple(wanted), cuts)
     if key not in cached:
         whole = wire_segments(factored, wanted) if cuts else _connect(factored, wanted)
-        parts = (whole[leg.start : leg.stop] for leg in stage_ranges(whole, cuts))
+        parts = (whole[span.start : span.stop] for span in stage_ranges(whole, cuts))
         cached[key] = [each for part in parts for each in _with_parameters(factored, part)]
     return cached[key]
 
@@ -45,7 +45,7 @@ def training_wiring(factored: Factored) -> list[Wiring]:
 
 
 def crossing_values(wirings: Sequence[Wiring], cut: int) -> tuple[int, ...]:
-    """The values that are made before a stage, and read by it or after it."""
+    """The values that are made before a segment, and read by it or after it."""
     read = {value for wiring in wirings[cut:] for value in wiring.inputs}
     return tuple(value for wiring in wirings[:cut] for value in wiring.outputs if value in read)
 
@@ -86,13 +86,13 @@ def _connect(factored: Factored, wanted: Sequence[int]) -> list[Wiring]:
     return wirings
 
 
-def _with_parameters(factored: Factored, leg: list[Wiring]) -> list[Wiring]:
-    """Each leg fetches the parameters that it reads, even those tied to another leg's."""
+def _with_parameters(factored: Factored, virtual_stage: list[Wiring]) -> list[Wiring]:
+    """A virtual stage gathers all parameters that it reads, even those tied to another's."""
     names = factored.parameter_names
-    first = {value: each for each in reversed(leg) for value in each.inputs if value in names}
-    last = {value: each for each in leg for value in each.inputs if value in names}
+    first = {v: each for each in reversed(virtual_stage) for v in each.inputs if v in names}
+    last = {v: each for each in virtual_stage for v in each.inputs if v in names}
     wirings = []
-    for each in leg:
+    for each in virtual_stage:
         weights = tuple(value for value in each.inputs if first.get(value) is each)
         finished = tuple(v for v in each.inputs if v in each.finished or last.get(v) is each)
         parameters = tuple(names[value] for value in weights)

@@ -21,7 +21,7 @@ BAR_WIDTH = 30
 
 def plan_summary(plan: Plan) -> RenderableType:
     return Group(
-        labelled(facts.problem(plan)),
+        labelled(facts.setting(plan)),
         "",
         _layouts(plan),
         "",

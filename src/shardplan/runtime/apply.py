@@ -174,9 +174,9 @@ def shard(
     source = None if weights is None else os.fspath(weights)
     patterns = [fresh] if isinstance(fresh, str) else fresh
     engine.absent = materialize(model, stored, ranks, plan.config.train.precision, source, patterns)
-    if parked := decisions.offloaded_state & stored.keys():
+    if offloaded := decisions.offloaded_state & stored.keys():
         host = HostMemory(engine.link())
-        for name in parked:
+        for name in offloaded:
             offload_state_of(model.get_parameter(name), host)
     model.__class__ = cast(Any, sharded_class(cast(Any, type(model))))
     model._shardplan = cast(Any, engine)

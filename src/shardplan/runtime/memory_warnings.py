@@ -10,7 +10,7 @@ from shardplan.config.units import format_bytes
 from shardplan.ir.graph import Graph
 from shardplan.ir.sizes import Sizes, evaluate
 from shardplan.plan import Plan
-from shardplan.runtime.execution.executor import Executable
+from shardplan.runtime.execution.executable import Executable
 from shardplan.runtime.execution.gradients import can_add_as_it_goes
 from shardplan.runtime.execution.parameters import Packing
 

@@ -34,7 +34,7 @@ def freezing_under_stages(parameters: Mapping[str, Tensor], planned: Variant) ->
 
 
 def refuse_untrainable(
-    variant: Variant, planned: Variant, micro_batches: int, stand_in: bool
+    variant: Variant, planned: Variant, micro_batches: int, surrogate: bool
 ) -> None:
     graph = variant.trace.graph
     if micro_batches > 1 and planned.is_separable and not variant.is_separable:
@@ -42,7 +42,7 @@ def refuse_untrainable(
             "For this batch the model's code takes a path that cannot be cut into micro-batches "
             "without changing the loss. Plan with batch.micro_batches = 1."
         )
-    if graph.loss is None or not (variant.trace.has_loss or stand_in):
+    if graph.loss is None or not (variant.trace.has_loss or surrogate):
         raise InputError(
             "forward returned no loss for this batch. Pass the labels, name a loss in the "
             "config's model.loss, or call the model and compute the loss in your script."
@@ -52,7 +52,7 @@ def refuse_untrainable(
 
 
 def refuse_strays(program: Program, homes: Mapping[str, list[int]]) -> None:
-    for name in (name for stage in program.segments for name in stage.parameters):
+    for name in (name for segment in program.segments for name in segment.parameters):
         if not set(program.parameter_stages[name]) <= set(homes[name]):
             raise InputError(
                 f"This call needs {name} on a pipeline stage that does not hold it. Call the "

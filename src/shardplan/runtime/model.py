@@ -39,12 +39,11 @@ class ShardedModel(Guarded):
 
     @property
     def data_shard(self) -> DataShard:
-        engine = self._shardplan
-        rank = engine.ranks.position.index(engine.data_axes)
-        return DataShard(rank, engine.replicas, engine.step_rows, engine.micro_rows)
+        cutter = self._shardplan.cutter
+        return DataShard(cutter.data_rank, cutter.replicas, cutter.step_rows, cutter.micro_rows)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._shardplan.is_tracing:
+        if self._shardplan.traces.is_tracing:
             return super().__call__(*args, **kwargs)
         if "forward" in vars(self) and _decorates_sharded_forward(self.forward):
             return self.forward(*args, **kwargs)
@@ -52,7 +51,7 @@ class ShardedModel(Guarded):
         return self._run_sharded(self._shardplan.call, args, kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._shardplan.is_tracing:
+        if self._shardplan.traces.is_tracing:
             return super().forward(*args, **kwargs)
         attributes = vars(self)
         # A wrapper that the script has assigned is running now, so the trace must not hold it too.
@@ -103,9 +102,9 @@ class ShardedModel(Guarded):
         engine = self._shardplan
         executable = engine.executable(engine.planned, with_outputs=False)
         names: dict[Any, list[str]] = {}
-        for stage in executable.segments.values():
-            name = segment_name(engine.planned.trace.graph, stage)
-            names.setdefault(stage.body, []).append(name)
+        for segment in executable.segments.values():
+            name = segment_name(engine.planned.trace.graph, segment)
+            names.setdefault(segment.body, []).append(name)
         parts = (f"# {users!a}\n{executable.code[body].source}" for body, users in names.items())
         return "\n\n".join(parts)
 

@@ -12,7 +12,7 @@ _LISTED = 2
 
 
 def alternatives(decisions: Decisions, cost_model: CostModel) -> dict[str, list[Alternative]]:
-    """Each is priced with the changes of layout around it, for all repeats of the op."""
+    """Each is priced with the reshards around it, for all repeats of the op."""
     factored, graph = decisions.factored, decisions.factored.graph
     layouts = source_layouts(factored, decisions.data_axes, decisions.parameters)
     for node, strategy in zip(graph.nodes, decisions.strategies, strict=True):

@@ -20,17 +20,15 @@ from shardplan.program.chunking import chunks_of
 from shardplan.program.degrees import context_axes, degrees_of, expert_axes
 from shardplan.program.upgrade import upgraded
 from shardplan.search.alternatives import alternatives
-from shardplan.search.baselines import Tuned
-from shardplan.search.choice import Choice
+from shardplan.search.best_first import evenly_shared_s
+from shardplan.search.constants import OPTIMAL_GAP, WORTH_A_CHANGE
+from shardplan.search.driver import Driver
 from shardplan.search.pins import Pins, resolve_pins
-from shardplan.search.problem import Evaluated, Problem
-from shardplan.search.random_plans import draw
-from shardplan.search.search import Progress, evenly_shared_s
+from shardplan.search.problem import Evaluated, Problem, Progress
+from shardplan.search.random_plans import random_plan
+from shardplan.search.recipes.tuning import Tuned
 from shardplan.search.shortfall import shortfall
 from shardplan.sharding.layout import group_size
-
-_OPTIMAL_GAP = 0.01
-_CLEARLY_BETTER = 1.01
 
 
 def solve(
@@ -41,25 +39,27 @@ def solve(
 ) -> Plan:
     pins = pins_of(problem)
     if source.random_seed is not None:
-        drawn = draw(problem, pins, source.random_seed)
+        drawn = random_plan(problem, pins, source.random_seed)
         return write_down(problem, drawn, source, Solver(status="random", gap=1))
-    choice = Choice(problem, pins, progress)
-    choice.compare_with_recipes()
-    choice.search()
-    best, tuned = choice.best, choice.tuned
+    driver = Driver(problem, pins, progress)
+    driver.compare_with_recipes()
+    driver.search()
+    best, tuned = driver.best.plan, driver.baselines
     if best is None or not best.fits:
-        raise NoPlanFitsError(" ".join([shortfall(problem, choice), *choice.notes]))
+        raise NoPlanFitsError(" ".join([shortfall(problem, driver), *driver.notes]))
     if earlier and (kept := _repriced(problem, earlier, pins)):
-        rival = min((t.priced.seconds for t in tuned.values() if t.priced.fits), default=math.inf)
-        if kept.seconds <= min(best.seconds * _CLEARLY_BETTER, max(rival, best.seconds)):
+        rival = min(
+            (t.evaluated.seconds for t in tuned.values() if t.evaluated.fits), default=math.inf
+        )
+        if kept.seconds <= min(best.seconds * WORTH_A_CHANGE, max(rival, best.seconds)):
             best = kept
-    return write_down(problem, best, source, _outcome(problem, choice, best), tuned)
+    return write_down(problem, best, source, _outcome(problem, driver, best), tuned)
 
 
-def _outcome(problem: Problem, choice: Choice, best: Evaluated) -> Solver:
-    bound = choice.bound
+def _outcome(problem: Problem, driver: Driver, best: Evaluated) -> Solver:
+    bound = driver.bound
     # The bound is on the solver's model of the simulator. A plan well below it refutes it.
-    is_refuted = bound > best.seconds * (1 + _OPTIMAL_GAP)
+    is_refuted = bound > best.seconds * (1 + OPTIMAL_GAP)
     if is_refuted:
         bound = evenly_shared_s(problem)
     gap = round(min(max(1 - bound / best.seconds, 0), 1), 4)
@@ -68,11 +68,11 @@ def _outcome(problem: Problem, choice: Choice, best: Evaluated) -> Solver:
         status = "recipe"
     elif is_refuted:
         status = "unproven"
-    elif gap <= _OPTIMAL_GAP:
+    elif gap <= OPTIMAL_GAP:
         status = "optimal"
     else:
-        status = "effort_limit" if choice.exhausted else "unproven"
-    return Solver(status=status, gap=gap, notes=choice.notes)
+        status = "effort_limit" if driver.exhausted else "unproven"
+    return Solver(status=status, gap=gap, notes=driver.notes)
 
 
 def _repriced(problem: Problem, earlier: Plan, pins: Pins) -> Evaluated | None:
@@ -100,10 +100,10 @@ def _repriced(problem: Problem, earlier: Plan, pins: Pins) -> Evaluated | None:
         ):
             return None
     try:
-        priced = problem.repriced(upgraded(earlier, problem.trace))
+        evaluated = problem.repriced(upgraded(earlier, problem.trace))
     except InputError:
         return None
-    return priced if priced.fits else None
+    return evaluated if evaluated.fits else None
 
 
 def pins_of(problem: Problem) -> Pins:
@@ -115,12 +115,12 @@ def pins_of(problem: Problem) -> Pins:
 
 def write_down(
     problem: Problem,
-    priced: Evaluated,
+    evaluated: Evaluated,
     source: Source,
     solver: Solver,
     tuned: dict[str, Tuned] | None = None,
 ) -> Plan:
-    decisions = priced.decisions
+    decisions = evaluated.decisions
     cost_model = problem.cost_model(decisions.mesh, decisions.micro_batches)
     return Plan(
         format_version=FORMAT_VERSION,
@@ -128,7 +128,7 @@ def write_down(
         source=source,
         config=problem.config,
         graph=describe_graph(problem.trace),
-        degrees=_degrees(problem, priced),
+        degrees=_degrees(problem, evaluated),
         mesh=MeshSpec(
             shape=list(decisions.mesh),
             data_axes=list(decisions.data_axes),
@@ -143,15 +143,15 @@ def write_down(
         ops=describe_ops(decisions),
         schedule=describe_schedule(decisions),
         ops_without_rule=decisions.factored.ops_without_rule,
-        estimate=estimate(priced.simulation, cost_model),
+        estimate=estimate(evaluated.simulation, cost_model),
         solver=solver,
         baselines=[
             Baseline(
                 name=name,
-                settings=_settings(best),
-                step_time_s=best.priced.seconds,
-                peak_memory_bytes=best.priced.peak,
-                fits=best.priced.fits,
+                settings=best.describe(),
+                step_time_s=best.evaluated.seconds,
+                peak_memory_bytes=best.evaluated.peak,
+                fits=best.evaluated.fits,
             )
             for name, best in (tuned or {}).items()
         ],
@@ -159,16 +159,7 @@ def write_down(
     )
 
 
-def _degrees(problem: Problem, priced: Evaluated) -> Degrees | None:
+def _degrees(problem: Problem, evaluated: Evaluated) -> Degrees | None:
     if recipe := problem.config.recipe:
         return Degrees(**recipe.model_dump(include=set(Degrees.model_fields)))
-    return degrees_of(priced.decisions)
-
-
-def _settings(tuned: Tuned) -> str:
-    stages, legs = tuned.priced.decisions.pipeline_stages, len(tuned.priced.decisions.cuts) + 1
-    degrees = {"pp": stages, "virtual_stages": legs // stages}
-    parts = [f"{name}={degree}" for name, degree in degrees.items() if degree > 1]
-    return ", ".join(
-        [*parts, *[f"zero_stage={tuned.roles.zero_stage}"] * (stages > 1), tuned.describe()]
-    )
+    return degrees_of(evaluated.decisions)

@@ -1,6 +1,7 @@
 """A traced model and its config: what every part of the search starts from."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,16 +20,22 @@ from shardplan.program.chunking import chunked
 from shardplan.program.decisions import Decisions
 from shardplan.program.groups import groups_used
 from shardplan.program.lower import lower
+from shardplan.search import constants
 from shardplan.sharding.factored import factorings
 from shardplan.sharding.layout import Mesh
 from shardplan.trace.result import Trace
 
+Progress = Callable[[str], None]
+
 
 @dataclass(frozen=True)
 class Evaluated:
+    """Decisions, and what the simulator makes of them."""
+
     decisions: Decisions
     simulation: Simulation
-    fits: bool
+    peak: int
+    fits_on_host: bool
     communicators: int
     """The bytes that they take."""
     limit: int
@@ -39,8 +46,8 @@ class Evaluated:
         return self.simulation.step_time_s
 
     @property
-    def peak(self) -> int:
-        return self.simulation.peak.peak
+    def fits(self) -> bool:
+        return self.peak <= self.limit and self.fits_on_host
 
     @property
     def excess(self) -> int:
@@ -50,6 +57,41 @@ class Evaluated:
     def sort_key(self) -> tuple[bool, float]:
         """Least is best: the fastest that fits, or else the smallest."""
         return not self.fits, self.seconds if self.fits else self.excess
+
+    def on_stages(self, stages: Iterable[int]) -> "Evaluated":
+        """Judged by the memory of some pipeline stages alone."""
+        return replace(self, peak=max(self.simulation.stages[each].peak.peak for each in stages))
+
+
+class Best:
+    """The best plan so far."""
+
+    def __init__(self, rival_s: float = math.inf) -> None:
+        """`rival_s` is the step time of a plan that fits, and is kept elsewhere."""
+        self._rival_s = rival_s
+        self.plan: Evaluated | None = None
+
+    def offer(self, evaluated: Evaluated | None) -> bool:
+        """Returns whether it is the best now."""
+        if evaluated is None or (self.plan and self.plan.sort_key <= evaluated.sort_key):
+            return False
+        self.plan = evaluated
+        return True
+
+    @property
+    def fits(self) -> bool:
+        return math.isfinite(self.to_beat)
+
+    @property
+    def to_beat(self) -> float:
+        if self.plan and self.plan.fits:
+            return min(self.plan.seconds, self._rival_s)
+        return self._rival_s
+
+    @property
+    def cutoff(self) -> float:
+        """What is not faster than this is not worth looking for."""
+        return self.to_beat * (1 - constants.TOLERANCE)
 
 
 class Problem:
@@ -73,7 +115,7 @@ class Problem:
         return other
 
     def with_chunks(self, chunks: int) -> "Problem | None":
-        """The setting whose loss is computed in chunks, if it can be."""
+        """The problem whose loss is computed in chunks, if it can be."""
         if (graph := chunked(self.graph, chunks)) is None:
             return None
         other = Problem(self.config, replace(self.trace, graph=graph), self.aliases)
@@ -82,7 +124,7 @@ class Problem:
 
     def repriced(self, plan: Plan) -> Evaluated:
         graph, batched = training_graph(plan, self.graph), tuple(self.trace.inputs.batched)
-        return self.price(bind(plan, factorings(graph, batched).on(tuple(plan.mesh.shape))))
+        return self.evaluate(bind(plan, factorings(graph, batched).on(tuple(plan.mesh.shape))))
 
     def sizes(self, micro_batches: int) -> dict[str, Any]:
         rows = self.config.batch.global_size
@@ -99,13 +141,14 @@ class Problem:
             self._cost_models[mesh, micro_batches] = cost_model
         return self._cost_models[mesh, micro_batches]
 
-    def price(self, decisions: Decisions) -> Evaluated:
+    def evaluate(self, decisions: Decisions) -> Evaluated:
         program, cluster = lower(decisions), self.config.cluster
         simulation = simulate(program, self.cost_model(decisions.mesh, decisions.micro_batches))
         communicators = communicator_bytes(cluster, decisions.mesh, groups_used(program))
         limit = tensor_limit(cluster, communicators)
-        fits = simulation.peak.peak <= limit and simulation.host_bytes <= self.host_limit
-        return Evaluated(decisions, simulation, fits, communicators, limit)
+        fits_on_host = simulation.host_bytes <= self.host_limit
+        peak = simulation.peak.peak
+        return Evaluated(decisions, simulation, peak, fits_on_host, communicators, limit)
 
     def micro_batch_counts(self, mesh: Mesh) -> list[int]:
         """Ascending. A model whose samples interact is split only if the user asks."""

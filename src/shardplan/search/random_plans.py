@@ -6,43 +6,47 @@ from itertools import pairwise
 
 from shardplan.errors import InputError
 from shardplan.program.decisions import ActivationPolicy, Decisions
+from shardplan.program.pipeline import Pipeline
 from shardplan.program.random_decisions import random_decisions
 from shardplan.program.wiring import training_wiring
-from shardplan.search.choice import loss_settings
+from shardplan.search.checkpointing.policies import recomputed_by_block, with_recomputed
 from shardplan.search.cuts import UncuttableError, cut_points
+from shardplan.search.driver import loss_problems
+from shardplan.search.meshes import meshes
 from shardplan.search.pins import ImpossiblePinError, Pins, required_strategies
-from shardplan.search.policies import policy_fates
 from shardplan.search.problem import Evaluated, Problem
-from shardplan.search.search import meshes
+from shardplan.search.recipes.baselines import allowed_candidates
+from shardplan.search.recipes.candidates import stage_counts
 from shardplan.search.space import data_axis_options
-from shardplan.search.staged_recipes import stage_counts, stagings
 from shardplan.sharding.layout import Mesh
 
-Shape = tuple[Mesh, int, int, int]
-"""A mesh, and the numbers of micro-batches, pipeline stages and legs."""
+Shape = tuple[Mesh, int, Pipeline]
+"""The number is that of the micro-batches."""
 
 
-def draw(problem: Problem, pins: Pins, seed: int) -> Evaluated:
+def random_plan(problem: Problem, pins: Pins, seed: int) -> Evaluated:
     config, chance = problem.config, random.Random(seed)
     if config.recipe:
         raise InputError(
             "--random draws its own layouts, so it cannot follow a [recipe]. Drop one."
         )
-    problem, chunked = loss_settings(problem)
+    problem, chunked = loss_problems(problem)
     problem = chunked if chunked and chance.random() < 0.3 else problem
     shapes = _shapes(problem, chance)
-    for mesh, count, ranks, legs in shapes:
+    for mesh, count, pipeline in shapes:
         factored, cost_model = problem.factorings.on(mesh), problem.cost_model(mesh, count)
         try:
             required = required_strategies(factored, pins, cost_model)
             break
         except ImpossiblePinError:
-            if (mesh, count, ranks, legs) == shapes[-1]:
+            if (mesh, count, pipeline) == shapes[-1]:
                 raise
     policy = config.search.recompute
-    fates: list[ActivationPolicy] = ["keep"]
-    fates += ["recompute"] if policy == "auto" else []
-    fates += ["offload"] if config.search.offload else []
+    policies: list[ActivationPolicy] = ["keep"]
+    if policy == "auto":
+        policies.append("recompute")
+    if config.search.offload:
+        policies.append("offload")
     data_axes = chance.choice(data_axis_options(cost_model))
     drawn = random_decisions(
         factored,
@@ -51,31 +55,33 @@ def draw(problem: Problem, pins: Pins, seed: int) -> Evaluated:
         count,
         cost_model.sizes,
         chance,
-        policies=fates,
+        policies=policies,
         required=required,
     )
-    blocks = policy_fates(drawn, cost_model, policy) if policy != "auto" else []
-    forced = {place: fate for block in blocks for place, fate in block.items()}
-    drawn = replace(drawn, policies={**drawn.policies, **forced})
-    if ranks > 1:
-        wirings, points = training_wiring(factored), cut_points(factored, legs)
-        cuts = sorted(wirings[k].number for k in chance.sample(points, legs - 1))
-        drawn = replace(drawn, pipeline_stages=ranks, cuts=tuple(cuts))
+    if policy != "auto":
+        forced = with_recomputed(drawn, recomputed_by_block(drawn, cost_model, policy).values())
+        drawn = replace(drawn, policies={**drawn.policies, **forced.policies})
+    if pipeline.stages > 1:
+        wirings, parts = training_wiring(factored), pipeline.virtual_stages
+        starts = chance.sample(cut_points(factored, parts), parts - 1)
+        cuts = tuple(sorted(wirings[k].number for k in starts))
+        drawn = replace(drawn, pipeline_stages=pipeline.stages, cuts=cuts)
     if policy == "auto" and chance.random() < 0.5:
         drawn = _with_checkpoints(drawn, chance)
     if config.search.offload_optimizer:
         names = frozenset(name for name in drawn.parameters if chance.random() < 0.5)
         drawn = replace(drawn, offloaded_state=names)
-    return problem.price(drawn)
+    return problem.evaluate(drawn)
 
 
 def _shapes(problem: Problem, chance: random.Random) -> list[Shape]:
     counts, shapes = stage_counts(problem), list[Shape]()
-    for mesh in meshes(problem.config) if 1 in counts else ():
-        shapes.append((mesh, chance.choice(problem.micro_batch_counts(mesh)[:3]), 1, 1))
+    if 1 in counts:
+        for mesh in meshes(problem.config):
+            shapes.append((mesh, chance.choice(problem.micro_batch_counts(mesh)[:3]), Pipeline()))
     try:
-        staged = stagings(problem, [count for count in counts if count > 1])
-        shapes += dict.fromkeys((each.roles.mesh, *each[1:]) for each in staged)
+        staged = allowed_candidates(problem, [count for count in counts if count > 1])
+        shapes += dict.fromkeys((each.mesh, each.micro_batches, each.pipeline) for each in staged)
     except UncuttableError:
         if not shapes:
             raise

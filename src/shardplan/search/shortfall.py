@@ -2,14 +2,16 @@
 
 from shardplan.config.units import format_bytes
 from shardplan.cost.communicators import limit_that_holds
-from shardplan.search.choice import Choice
 from shardplan.search.cuts import UncuttableError
+from shardplan.search.driver import Driver
 from shardplan.search.problem import Problem, divisors
-from shardplan.search.staged_recipes import stage_counts, stagings, tuned_stagings
+from shardplan.search.recipes.baselines import allowed_candidates
+from shardplan.search.recipes.candidates import stage_counts
+from shardplan.search.recipes.tuning import ranked_pipelines
 
 
-def shortfall(problem: Problem, choice: Choice) -> str:
-    config, smallest = problem.config, choice.best
+def shortfall(problem: Problem, driver: Driver) -> str:
+    config, smallest = problem.config, driver.best.plan
     if smallest is None:
         return (
             "The search ran out of effort before it found any plan, so it is not known whether "
@@ -49,12 +51,12 @@ def shortfall(problem: Problem, choice: Choice) -> str:
             ),
             (config.batch.seq_len and state < smallest.peak / 2, "a shorter batch.seq_len"),
             (config.train.precision == "fp32", 'train.precision = "bf16-mixed"'),
-            (choice.exhausted, "a higher search.effort, since the search was cut short"),
+            (driver.exhausted, "a higher search.effort, since the search was cut short"),
         )
         if applies
     ]
     verdict = "No plan fits."
-    if choice.exhausted:
+    if driver.exhausted:
         verdict = "The search ran out of effort, so it is not known whether a plan fits."
     return (
         f"{verdict} The smallest found needs {format_bytes(smallest.peak)} per device, "
@@ -70,8 +72,8 @@ def _stages_that_fit(problem: Problem) -> int | None:
     if config.recipe or config.search.mesh or config.search.pin or stage_counts(problem) != [1]:
         return None
     try:
-        options = stagings(problem, divisors(config.cluster.devices)[1:])
+        options = allowed_candidates(problem, divisors(config.cluster.devices)[1:])
     except UncuttableError:
         return None
-    ranked = tuned_stagings(problem, options)
-    return next((staging.ranks for staging, tuned in ranked if tuned.priced.fits), None)
+    ranked = ranked_pipelines(problem, options)
+    return next((each.candidate.recipe.pp for each in ranked if each.evaluated.fits), None)

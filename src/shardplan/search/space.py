@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shardplan.cost.model import Cost, CostModel
+from shardplan.cost.model import Cache, Cost, CostModel
 from shardplan.cost.weights import WeightCost, weight_cost
 from shardplan.ir.sizes import BATCH, Symbolic, product
 from shardplan.plan.model import Residency
@@ -31,16 +31,17 @@ from shardplan.sharding.signature import Strategy
 
 FIXED, DATA = 0, 1
 """The group of all that has no choice, and the group that chooses the data axes."""
+_STORAGES = Cache[list[tuple[Storage, WeightCost]]]()
 
 
 @dataclass(eq=False)
-class Kind:
-    """A segment, standing for all of its repeats."""
+class BlockType:
+    """A segment that stands for all of its repeats, such as a transformer's block."""
 
     nodes: tuple[int, ...]
     instances: list[tuple[int, ...]]
     weights: "list[Weight]" = field(default_factory=list)
-    links: "list[Link]" = field(default_factory=list)
+    flows: "list[Flow]" = field(default_factory=list)
 
     @property
     def count(self) -> int:
@@ -48,7 +49,7 @@ class Kind:
 
 
 @dataclass(eq=False)
-class Varying:
+class LayoutByOption:
     """A value's layout under each option of a group."""
 
     group: int
@@ -57,16 +58,18 @@ class Varying:
 
 @dataclass(eq=False)
 class Use:
-    needs: Varying
+    """The readers of a value that always need the same layout."""
+
+    needs: LayoutByOption
     places: list[Place]
 
 
 @dataclass(eq=False)
-class Link:
-    """A value and its readers in one kind of segment. Those that need one layout share it."""
+class Flow:
+    """A value and its readers in one block type. Readers that need one layout share a reshard."""
 
     value: int
-    source: Varying
+    source: LayoutByOption
     count: int
     uses: list[Use]
 
@@ -77,7 +80,7 @@ class Weight:
 
     value: int
     names: list[str]
-    layout: Varying
+    layout: LayoutByOption
     is_local: bool
     """Whether it can be freed after its segment's forward and gathered again for backward."""
     share: float = 1
@@ -106,30 +109,30 @@ class Space:
         self.group_of: dict[int, int] = {}
         self.strategies: dict[int, list[Strategy]] = {}
         self.sequence = self._fold(required)
-        """The kind of each segment, in order."""
-        self.kinds = list(dict.fromkeys(self.sequence))
+        """The block type of each segment, in order."""
+        self.block_types = list(dict.fromkeys(self.sequence))
         self.original = {
             index: first
-            for kind in self.kinds
-            for nodes in kind.instances
-            for index, first in zip(nodes, kind.nodes, strict=True)
+            for block in self.block_types
+            for nodes in block.instances
+            for index, first in zip(nodes, block.nodes, strict=True)
         }
-        self._pacemaker, self.data_options = self._choose_data_axes(required)
+        self._costliest_op, self.data_options = self._choose_data_axes(required)
         self.options = [1, len(self.data_options)]
         """How many options each group has."""
         sources = [source_layouts(factored, axes, {}) for axes in self.data_options]
-        self._varying = {v: Varying(DATA, [each[v] for each in sources]) for v in sources[0]}
+        self._varying = {v: LayoutByOption(DATA, [each[v] for each in sources]) for v in sources[0]}
         self._same: dict[int, int] = {}
-        for kind in self.kinds:
-            for index in kind.nodes:
-                self._add_node(index, kind, required.get(index))
+        for block in self.block_types:
+            for index in block.nodes:
+                self._add_node(index, block, required.get(index))
         self._add_weights()
-        for kind in self.kinds:
-            self._add_links(kind)
+        for block in self.block_types:
+            self._add_flows(block)
         self._add_results()
 
-    def _fold(self, required: Requirements) -> list[Kind]:
-        kinds: dict[object, Kind] = {}
+    def _fold(self, required: Requirements) -> list[BlockType]:
+        block_types: dict[object, BlockType] = {}
         sequence = []
         for each in wire_segments(
             self.factored, [] if self.graph.loss is None else [self.graph.loss]
@@ -141,12 +144,14 @@ class Space:
             given = (
                 tuple(self._fixed.strategies[i].splits for i in each.nodes) if self._fixed else ()
             )
-            kind = kinds.setdefault((each.segment.kind, offsets, pins, given), Kind(each.nodes, []))
-            kind.instances.append(each.nodes)
+            block = block_types.setdefault(
+                (each.segment.kind, offsets, pins, given), BlockType(each.nodes, [])
+            )
+            block.instances.append(each.nodes)
             # A first block that passes no gradient back costs less than those that it stands for.
-            if kind.count == 2 and self._ops(each.nodes) != self._ops(kind.nodes):
-                kind.nodes = each.nodes
-            sequence.append(kind)
+            if block.count == 2 and self._ops(each.nodes) != self._ops(block.nodes):
+                block.nodes = each.nodes
+            sequence.append(block)
         return sequence
 
     def _ops(self, nodes: Sequence[int]) -> list[str]:
@@ -159,9 +164,9 @@ class Space:
             return None, [self._fixed.data_axes]
         signatures, even = self.factored.signatures, data_axis_options(self.cost_model)
         seconds = {
-            index: kind.count * self.cost_model.op(signatures[index].strategy({})).seconds
-            for kind in self.kinds
-            for index in kind.nodes
+            index: block.count * self.cost_model.op(signatures[index].strategy({})).seconds
+            for block in self.block_types
+            for index in block.nodes
             if signatures[index].rule.heavy and signatures[index].batch_factor is not None
         }
         if not seconds:
@@ -171,9 +176,9 @@ class Space:
         rows = [set(s.splits[signatures[index].batch_factor or 0]) for s in strategies]
         return index, [next(axes for axes in even if split.issuperset(axes)) for split in rows]
 
-    def _add_node(self, index: int, kind: Kind, allowed: list[Strategy] | None) -> None:
+    def _add_node(self, index: int, block: BlockType, allowed: list[Strategy] | None) -> None:
         node, signature = self.graph.nodes[index], self.factored.signatures[index]
-        slot = None if allowed or self._fixed else self._followed_slot(index, kind)
+        slot = None if allowed or self._fixed else self._followed_slot(index, block)
         if slot is not None:
             source = self._varying[self._folded(node.inputs[slot])]
             group = source.group
@@ -182,12 +187,13 @@ class Space:
         else:
             strategies = allowed or self._choices(index)
             group = len(self.options) if len(strategies) > 1 else FIXED
-            group = DATA if index == self._pacemaker else group
-            self.options += [len(strategies)] * (group not in (FIXED, DATA))
+            group = DATA if index == self._costliest_op else group
+            if group not in (FIXED, DATA):
+                self.options.append(len(strategies))
         self.group_of[index], self.strategies[index] = group, strategies
         for position, value in enumerate(node.outputs):
             layouts = [strategy.outputs[position] for strategy in strategies]
-            self._varying.setdefault(value, Varying(group, layouts))
+            self._varying.setdefault(value, LayoutByOption(group, layouts))
 
     def _choices(self, index: int) -> list[Strategy]:
         if self._fixed:
@@ -195,7 +201,7 @@ class Space:
         signature = self.factored.signatures[index]
         sizes = [self.cost_model.number(size) for size in signature.sizes]
         candidates = signature.candidates(self.cost_model.mesh, sizes)
-        strategies = [each for each in candidates if not self._could_split_rows(each)]
+        strategies = [each for each in candidates if not self._could_split_samples(each)]
         if self.graph.nodes[index].outputs[0] in self.factored.weighted or signature.rule.heavy:
             return strategies
         # Masks and position tables are small or cheap: split their rows, and let readers slice.
@@ -204,9 +210,9 @@ class Space:
             s for s in strategies if not any(a for f, a in enumerate(s.splits) if f not in rows)
         ]
 
-    def _could_split_rows(self, strategy: Strategy) -> bool:
-        """Whether an axis splits the sequence while there are rows to share out, which is as good
-        for ops that work token by token, and better for the others."""
+    def _could_split_samples(self, strategy: Strategy) -> bool:
+        """Context parallelism is tried only when the micro-batch is too small to split further.
+        Splitting samples is as good for ops that work token by token, and better for the others."""
         signature, mesh = strategy.signature, self.cost_model.mesh
         if (batch := signature.batch_factor) is None:
             return False
@@ -218,19 +224,19 @@ class Space:
             for axis in axes
         )
 
-    def _followed_slot(self, index: int, kind: Kind) -> int | None:
+    def _followed_slot(self, index: int, block: BlockType) -> int | None:
         """The input that a node follows, if it has no choice worth making."""
         node, signature = self.graph.nodes[index], self.factored.signatures[index]
         slot = self.factored.main_input(index)
         if slot is None or signature.rule.heavy:
             return None
-        if kind.count == 1 and self._is_side_result(node.inputs[slot]):
+        if block.count == 1 and self._is_side_result(node.inputs[slot]):
             return slot
         if node.inputs[slot] not in self._varying:
             return None
         value, factors = node.inputs[slot], signature.inputs[slot]
         producer = self.graph.producers.get(value)
-        if producer is not None and not kind.nodes[0] <= producer <= kind.nodes[-1]:
+        if producer is not None and not block.nodes[0] <= producer <= block.nodes[-1]:
             return None
         if node.outputs[0] not in self.factored.weighted:
             rows = {signature.batch_factor, signature.query_factor}
@@ -264,7 +270,7 @@ class Space:
         for a balancing loss. A choice for each would swamp the solver and gain nothing."""
         producer = self.graph.producers.get(value)
         if producer not in self.original or not any(
-            k.count > 1 and self.original[producer] in k.nodes for k in self.kinds
+            k.count > 1 and self.original[producer] in k.nodes for k in self.block_types
         ):
             return False
         made_from = map(self._elements, self.graph.nodes[producer].inputs)
@@ -274,7 +280,7 @@ class Space:
         return self.cost_model.number(product(self.graph.types[value].shape))
 
     def _add_weights(self) -> None:
-        kind_of = {index: kind for kind in self.kinds for index in kind.nodes}
+        block_of = {index: block for block in self.block_types for index in block.nodes}
         weights: dict[Place, Weight] = {}
         for name, value in self.graph.parameters.items():
             readers = [
@@ -286,51 +292,51 @@ class Space:
             if (index, slot) not in weights:
                 layouts = [Layout(s.inputs[slot].splits) for s in self.strategies[index]]
                 layouts = [self._fixed.parameters[name].layout] if self._fixed else layouts
-                span = kind_of[index].nodes[-1] - index
+                span = block_of[index].nodes[-1] - index
                 local = readers[-1][0] - readers[0][0] <= span and any(
                     not has_trait(self.graph.nodes[reader].op, "lookup") for reader, _ in readers
                 )
                 weights[index, slot] = Weight(
-                    value, [], Varying(self.group_of[index], layouts), local
+                    value, [], LayoutByOption(self.group_of[index], layouts), local
                 )
-                kind_of[index].weights.append(weights[index, slot])
+                block_of[index].weights.append(weights[index, slot])
             weights[index, slot].names.append(name)
             self._varying[value] = weights[index, slot].layout
             self._same[value] = weights[index, slot].value
-        for kind in self.kinds:
-            sizes = [max(self._elements(weight.value), 1) for weight in kind.weights]
-            for weight, size in zip(kind.weights, sizes, strict=True):
+        for block in self.block_types:
+            sizes = [max(self._elements(weight.value), 1) for weight in block.weights]
+            for weight, size in zip(block.weights, sizes, strict=True):
                 weight.share = size / sum(sizes)
 
-    def _add_links(self, kind: Kind) -> None:
-        inside = {value for index in kind.nodes for value in self.graph.nodes[index].outputs}
+    def _add_flows(self, block: BlockType) -> None:
+        inside = {value for index in block.nodes for value in self.graph.nodes[index].outputs}
         readers: dict[int, list[Place]] = {}
-        for index in kind.nodes:
+        for index in block.nodes:
             for slot, value in enumerate(self.graph.nodes[index].inputs):
                 readers.setdefault(value, []).append((index, slot))
         for value, places in readers.items():
             uses: dict[object, Use] = {}
             for index, slot in places:
-                needs = Varying(
+                needs = LayoutByOption(
                     self.group_of[index], [s.inputs[slot] for s in self.strategies[index]]
                 )
                 uses.setdefault((needs.group, *needs.layouts), Use(needs, [])).places.append(
                     (index, slot)
                 )
-            position, slot = kind.nodes.index(places[0][0]), places[0][1]
-            given = (self.graph.nodes[nodes[position]].inputs[slot] for nodes in kind.instances)
-            counts = {value: kind.count} if value in inside else Counter(map(self._folded, given))
+            position, slot = block.nodes.index(places[0][0]), places[0][1]
+            given = (self.graph.nodes[nodes[position]].inputs[slot] for nodes in block.instances)
+            counts = {value: block.count} if value in inside else Counter(map(self._folded, given))
             for source, count in counts.items():
-                kind.links.append(Link(source, self._varying[source], count, list(uses.values())))
+                block.flows.append(Flow(source, self._varying[source], count, list(uses.values())))
 
     def _add_results(self) -> None:
         """The loss and the buffers' new values end up whole on every rank."""
         last = self.sequence[-1]
         results = Counter(map(self._folded, [self.graph.loss or 0, *self.graph.updates.values()]))
         for value, count in results.items():
-            whole = Varying(FIXED, [self.factored.atoms[value].replicated])
+            whole = LayoutByOption(FIXED, [self.factored.atoms[value].replicated])
             use = Use(whole, [(len(self.graph.nodes), 0)])
-            last.links.append(Link(value, self._varying[value], count, [use]))
+            last.flows.append(Flow(value, self._varying[value], count, [use]))
 
     def _folded(self, value: int) -> int:
         index = self.graph.producers.get(value)
@@ -340,43 +346,41 @@ class Space:
             self.graph.nodes[index].outputs.index(value)
         ]
 
-    def conversion(self, link: Link, source: Layout, target: Layout) -> Cost:
-        value = link.value
+    def reshard(self, flow: Flow, source: Layout, target: Layout) -> Cost:
+        value = flow.value
         return self.cost_model.conversion(
             self.graph.types[value], self.factored.atoms[value], source, target
         )
 
     def storages(self, weight: Weight, layout: Layout) -> list[tuple[Storage, WeightCost]]:
         """The ways to store a parameter whose ops compute with `layout`."""
-        kind, atoms = self.graph.types[weight.value], self.factored.atoms[weight.value]
-        key = "storages", kind, id(atoms), layout
+        cost_model, mesh = self.cost_model, self.cost_model.mesh
+        tensor, atoms = self.graph.types[weight.value], self.factored.atoms[weight.value]
         if self._fixed:
             storage = self._fixed.parameters[weight.names[0]]
-            return [(storage, weight_cost(self.cost_model, kind, atoms, storage))]
-        if key not in self.cost_model.memo:
-            mesh, shape = (
-                self.cost_model.mesh,
-                [self.cost_model.number(size) for size in kind.shape],
-            )
-            free, found = layout.replica_axes(mesh), []
-            for extra in (s for n in range(len(free) + 1) for s in itertools.combinations(free, n)):
-                if (stored := stored_mapping(atoms, layout, extra, shape, mesh)) is None:
-                    continue
-                cost = weight_cost(self.cost_model, kind, atoms, Storage(layout, stored, "held"))
-                residencies: list[Residency] = ["held" if extra else "accumulated"]
-                if extra and kind.differentiable and self.micro_batches > 1:
-                    residencies.append("accumulated")
-                if cost.copy:
-                    residencies.append("per_use")
-                found += [(Storage(layout, stored, residency), cost) for residency in residencies]
-            self.cost_model.memo[key] = found
-        return self.cost_model.memo[key]  # type: ignore[return-value]
+            return [(storage, weight_cost(cost_model, tensor, atoms, storage))]
+        known, key = cost_model.entries(_STORAGES), (tensor, id(atoms), layout)
+        if key in known:
+            return known[key]
+        known[key] = []
+        shape, free = list(map(cost_model.number, tensor.shape)), layout.replica_axes(mesh)
+        for extra in (s for n in range(len(free) + 1) for s in itertools.combinations(free, n)):
+            if (stored := stored_mapping(atoms, layout, extra, shape, mesh)) is None:
+                continue
+            cost = weight_cost(cost_model, tensor, atoms, Storage(layout, stored, "held"))
+            residencies: list[Residency] = ["held" if extra else "accumulated"]
+            if extra and tensor.differentiable and self.micro_batches > 1:
+                residencies.append("accumulated")
+            if cost.copy:
+                residencies.append("per_use")
+            known[key] += [(Storage(layout, stored, residency), cost) for residency in residencies]
+        return known[key]
 
     def decisions(
         self,
         choice: Sequence[int],
         storages: Mapping[Weight, Storage],
-        fates: Mapping[Place, ActivationPolicy],
+        policies: Mapping[Place, ActivationPolicy],
     ) -> Decisions:
         """Unfold one option per group, and one storage per weight, over the whole graph."""
         factored, graph, mesh = self.factored, self.graph, self.cost_model.mesh
@@ -410,5 +414,5 @@ class Space:
             for value, layout in zip(node.outputs, strategy.outputs, strict=True):
                 layouts.setdefault(value, layout)
         return Decisions(
-            factored, mesh, data_axes, self.micro_batches, strategies, parameters, fates
+            factored, mesh, data_axes, self.micro_batches, strategies, parameters, policies
         )

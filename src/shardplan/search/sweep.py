@@ -5,10 +5,9 @@ import itertools
 from shardplan.errors import NoPlanFitsError
 from shardplan.plan import Plan
 from shardplan.plan.model import Solver, Source
-from shardplan.search.choice import Choice
+from shardplan.search.driver import Driver
 from shardplan.search.planner import pins_of, write_down
-from shardplan.search.problem import Evaluated, Problem
-from shardplan.search.search import Progress
+from shardplan.search.problem import Evaluated, Problem, Progress
 from shardplan.search.shortfall import shortfall
 
 _LIMITS = 8
@@ -29,13 +28,13 @@ def sweep_memory(problem: Problem, progress: Progress) -> list[Plan]:
     def best_within(limit: int, known: Evaluated | None = None) -> Evaluated:
         progress(f"Sweeping, search {next(searches)} of at most {_LIMITS + 1}")
         limited = within(limit)
-        choice = Choice(limited, pins_of(problem), lambda _: None)
-        choice.compare_with_recipes()
-        choice.search()
-        choice.offer(known and limited.price(known.decisions))
-        if choice.best is None:
-            raise NoPlanFitsError(shortfall(limited, choice))
-        return choice.best
+        driver = Driver(limited, pins_of(problem), lambda _: None)
+        driver.compare_with_recipes()
+        driver.search()
+        driver.best.offer(known and limited.evaluate(known.decisions))
+        if driver.best.plan is None:
+            raise NoPlanFitsError(shortfall(limited, driver))
+        return driver.best.plan
 
     best, fastest = best_within(1), best_within(_UNLIMITED)
     least, plans = best.peak, []

@@ -7,10 +7,12 @@ from shardplan.program.decisions import Storage, unsharding
 from shardplan.search.space import Space, Weight
 
 _START_UP = 0.3
+"""Where a line that stands for the square root of a buffer's size meets the axis."""
 _LARGE_SHARE = 0.02
+"""A weight with this share of its segment's parameters makes its bucket a large one."""
 
 
-class Passage(NamedTuple):
+class CollectiveShare(NamedTuple):
     """A parameter's part in one of its bucket's collectives."""
 
     link: int
@@ -29,16 +31,16 @@ class Passage(NamedTuple):
 class Traffic(NamedTuple):
     serial_s: float
     """Per step: copies and the optimizer, which nothing hides."""
-    gather: Passage | None
-    scatter: Passage | None
-    sum: Passage | None
+    gather: CollectiveShare | None
+    scatter: CollectiveShare | None
+    sum: CollectiveShare | None
     gathers: int
     """In forward, per step."""
     regathered: bool
     scatters: int
 
     @property
-    def passages(self) -> tuple[Passage | None, ...]:
+    def collectives(self) -> tuple[CollectiveShare | None, ...]:
         return self.gather, self.scatter, self.sum
 
 
@@ -48,7 +50,7 @@ def traffic(space: Space, weight: Weight, storage: Storage, cost: WeightCost) ->
         space.factored.atoms[weight.value], storage.layout, storage.stored, cost_model.mesh
     )
 
-    def share(name: str, axes: tuple[int, ...], size: int) -> Passage | None:
+    def share(name: str, axes: tuple[int, ...], size: int) -> CollectiveShare | None:
         if not axes or not size:
             return None
         # Large buffers move faster, so it is priced as its share of all the segment's weights.
@@ -57,8 +59,8 @@ def traffic(space: Space, weight: Weight, storage: Storage, cost: WeightCost) ->
         seconds = full.seconds - empty.seconds
         # The part of that time that grows with the root of the size is taken as a line.
         root = min(max(2 * seconds - (fourfold.seconds - empty.seconds) / 2, 0), seconds)
-        start_up = _START_UP * root * (weight.share >= _LARGE_SHARE)
-        return Passage(
+        start_up = _START_UP * root if weight.share >= _LARGE_SHARE else 0.0
+        return CollectiveShare(
             full.link, axes, (seconds - start_up) * weight.share, empty.seconds, start_up
         )
 

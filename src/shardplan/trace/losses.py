@@ -43,7 +43,7 @@ def _depends_in_autograd(result: Tensor, source: Tensor) -> bool:
     return source.grad_fn in seen
 
 
-def stand_in_loss(outputs: list[Tensor]) -> Any:
+def surrogate_loss(outputs: list[Tensor]) -> Any:
     """A loss for a model that returns none, so that its backward can be priced and verified."""
     terms = [output.float().square().mean() for output in outputs if output.requires_grad]
     return sum(terms[1:], terms[0]) if terms else None

@@ -18,7 +18,7 @@ from shardplan.trace import blame
 from shardplan.trace.assumptions import Variable
 from shardplan.trace.convert import to_graph
 from shardplan.trace.inputs import Inputs, Placeholder
-from shardplan.trace.losses import find_loss, is_scalar, stand_in_loss, without_targets
+from shardplan.trace.losses import find_loss, is_scalar, surrogate_loss, without_targets
 from shardplan.trace.mutation import current_value
 from shardplan.trace.patches import tracing
 from shardplan.trace.python_state import PythonState
@@ -150,7 +150,7 @@ class _Tracer:
                 raise Untraceable("model.loss did not return a scalar tensor")
             if found is None:
                 tensors = tree_leaves(output, Tensor).values()
-                total = stand_in_loss([recorder.kernel("own_rows", source=x) for x in tensors])
+                total = surrogate_loss([recorder.kernel("own_rows", source=x) for x in tensors])
             else:
                 total = found.reshape(())
             template = map_tree(output, Tensor, numbered)

@@ -25,14 +25,14 @@ _CHART_NOTE = (
 
 def explain_page(plan: Plan) -> str:
     style, script = _asset("page.css"), _asset("page.js")
-    title = f"{facts.model_name(plan)} on {dict(facts.problem(plan))['Cluster']}"
+    title = f"{facts.model_name(plan)} on {dict(facts.setting(plan))['Cluster']}"
     modules = modules_of(plan)
     body = tag(
         "body",
         tag("h1", title),
         tag("p", "A plan by shardplan. Every time and size is an estimate.", class_="note"),
         _headlines(plan),
-        _facts([*facts.problem(plan), *facts.schedule(plan)], _findings(plan)),
+        _facts([*facts.setting(plan), *facts.schedule(plan)], _findings(plan)),
         _step(plan) if plan.estimate.timeline else "",
         tag(
             "div",

@@ -24,7 +24,7 @@ _NONE_PRICED = (
 def explain_screen(plan: Plan) -> RenderableType:
     modules = tables.narrow_modules(plan, modules_of(plan))
     return Group(
-        labelled([*facts.problem(plan), *facts.schedule(plan)]),
+        labelled([*facts.setting(plan), *facts.schedule(plan)]),
         titled([modules, *tables.stages(plan), tables.collectives(plan), tables.recipes(plan)]),
         "",
         costs(plan),
@@ -36,7 +36,7 @@ def explain_screen(plan: Plan) -> RenderableType:
 def why_screen(plan: Plan, modules: list[Module]) -> RenderableType:
     priced = tables.alternatives(plan, modules)
     return Group(
-        labelled([*facts.problem(plan), ("Memory", facts.memory_headline(plan))]),
+        labelled([*facts.setting(plan), ("Memory", facts.memory_headline(plan))]),
         titled([tables.narrow_modules(plan, modules), *priced]),
         "",
         plain(_HOW_TO_READ if priced else _NONE_PRICED),

@@ -39,8 +39,8 @@ class Code:
     source: str
     forward: Callable[..., tuple[torch.Tensor, ...]]
     """`forward(frame, *inputs)` returns the outputs."""
-    replay: Callable[..., object]
-    """`replay(frame, *recompute_inputs)` runs the recomputed instructions again."""
+    recompute: Callable[..., object]
+    """`recompute(frame, *recompute_inputs)` runs the recomputed instructions again."""
 
 
 def generate(
@@ -50,10 +50,10 @@ def generate(
     writer = _Writer(program, segment, body, objects)
     parts = [writer.function("forward", body.inputs, body.instructions, body.outputs)]
     if segment.body.recomputed:
-        parts.append(writer.function("replay", body.recompute_inputs, body.recomputed, ()))
+        parts.append(writer.function("recompute", body.recompute_inputs, body.recomputed, ()))
     namespace = _defined("\n\n".join(parts), writer.namespace)
     source = "\n\n".join([*writer.kernels.values(), *parts])
-    return Code(source, namespace["forward"], namespace.get("replay", tuple))
+    return Code(source, namespace["forward"], namespace.get("recompute", tuple))
 
 
 class _Listing:
@@ -112,9 +112,10 @@ class _Writer:
         lines = []
         unheld = set(self._body.recompute_inputs) if name == "forward" else set()
         for i, instruction in enumerate(instructions):
-            for tensor in instruction.inputs if instruction.policy == "recompute" else ():
-                lines += [f"frame.hold({tensor}, x{tensor})"] * (tensor in unheld)
-                unheld.discard(tensor)
+            for tensor in instruction.inputs:
+                if instruction.policy == "recompute" and tensor in unheld:
+                    lines.append(f"frame.hold({tensor}, x{tensor})")
+                    unheld.remove(tensor)
             lines += self._lines(instruction)
             touched = dict.fromkeys(instruction.inputs + instruction.outputs)
             if dead := [t for t in touched if last_use[t] == i and t not in outputs]:

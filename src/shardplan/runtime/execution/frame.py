@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,14 +25,24 @@ from shardplan.runtime.execution.saved import Marks, SavedTensors
 from shardplan.sharding.layout import Axes
 
 
+@dataclass(frozen=True)
 class MicroBatch:
+    values: Callable[[], dict[int, Tensor]]
+    """Brings its inputs, and the model's buffers and constants, to the device."""
+    sizes: Sizes
+    seed: int
+    weight: float
+    """Its share of the step's loss."""
+
+
+class SharedByFrames:
     """What the frames of one micro-batch share."""
 
     def __init__(
-        self, ranks: Ranks, host: Callable[[], HostMemory], sizes: Sizes, seed: int, offloads: bool
+        self, ranks: Ranks, host: Callable[[], HostMemory], micro_batch: MicroBatch, offloads: bool
     ) -> None:
-        self.ranks, self.host, self.seed, self.offloads = ranks, host, seed, offloads
-        self.sizes = dict(sizes)
+        self.ranks, self.host, self.offloads = ranks, host, offloads
+        self.sizes, self.seed = dict(micro_batch.sizes), micro_batch.seed
         self.scope = ranks.position.scope({})
         self.marks = Marks()
         self.converters: dict[Reshard, Change] = {}
@@ -46,7 +57,7 @@ class Frame:
 
     def __init__(
         self,
-        shared: MicroBatch,
+        shared: SharedByFrames,
         program: Program,
         segment: LoweredSegment,
         code: Code,
@@ -73,7 +84,7 @@ class Frame:
         return converters[convert]
 
     def seed(self, node: int, axes: Axes) -> None:
-        """Replicas draw the same numbers, shards draw different ones, and so does a replay."""
+        """Replicas and recomputations draw the same numbers, and shards draw different ones."""
         shard = self._shared.ranks.position.index(axes)
         key = self._shared.seed, self.segment.nodes.start + node, shard
         self._shared.generator.manual_seed(hash(key) % 2**63)
@@ -84,7 +95,6 @@ class Frame:
 
     def enter(self, values: dict[int, Tensor]) -> None:
         """Add the segment's own parameters to `values`."""
-        self.start_gathers()
         for packing, weights in self._weights.items():
             slots = (self.segment.inputs[member.slot] for member in packing.bucket.members)
             values.update(zip(slots, weights.get(), strict=True))
@@ -116,8 +126,8 @@ class Frame:
         return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda never: never)
 
     def _close_graph(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """An input that later segments read too goes out again, so that autograd adds this segment's
-        gradient to theirs in place."""
+        """An input that later segments read too goes out again, so that autograd adds this
+        segment's gradient to theirs in place."""
         segment, handover = self.segment, self._handover
         handover.outputs = [i for i, output in enumerate(outputs) if output.requires_grad]
         handover.passed = [value for value in handover.inputs if value not in segment.finished]
@@ -130,10 +140,8 @@ class Frame:
             weights.free()
 
     def resume(self) -> None:
-        """Bring back what this segment's backward needs. Autograd alone then holds the weights, so
-        each goes as its gradient comes."""
-        self.saved.prefetch()
-        self.start_gathers()
+        """Wait for the weights that backward needs. Autograd alone then holds them, so each is
+        freed as its gradient comes."""
         for weights in self._weights.values():
             weights.get()
         self._weights = {}
@@ -149,7 +157,7 @@ class Frame:
         end, self._end = self._end, None
         if end is None or all(grad is None for grad in handover.grads):
             return
-        self.saved.restore(partial(self._code.replay, self))
+        self.saved.restore(partial(self._code.recompute, self))
         torch.autograd.backward(end, end.detach())
         found = zip(handover.inputs, handover.grads, strict=False)
         gradients.update((value, grad) for value, grad in found if grad is not None)

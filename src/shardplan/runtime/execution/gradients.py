@@ -1,4 +1,4 @@
-"""Adds up a bucket's gradients over a step, and reduces them to where the parameters rest."""
+"""Adds up a bucket's gradients over a step, and reduces them to the layout that is stored."""
 
 from collections.abc import Sequence
 
@@ -71,7 +71,7 @@ class Gradients:
             for part, target in pairs:
                 target.copy_(part) if fresh else target.add_(part)
 
-    def settle(self, last: bool) -> None:
+    def wait(self, last: bool) -> None:
         """Wait for the reduce-scatter, and free its input."""
         if self._scattering:
             shard, self._scattering = self._scattering(), None
@@ -115,12 +115,17 @@ class GradientsInPlace:
                 self._totals[index] = grad
             else:
                 self._totals[index] = shard_of(parameter).new_empty(grad.shape).copy_(grad)
-        for index, parameter in enumerate(self._parameters) if last and self._axes else ():
+        if last and self._axes:
+            self._sum_replicas()
+
+    def _sum_replicas(self) -> None:
+        for index, parameter in enumerate(self._parameters):
             total = self._totals.get(index)
-            total = torch.zeros_like(shard_of(parameter)) if total is None else total
+            if total is None:
+                total = torch.zeros_like(shard_of(parameter))
             self._summing.append(self._ranks.all_reduce(total, self._axes))
 
-    def settle(self, last: bool) -> None:
+    def wait(self, last: bool) -> None:
         """Nothing is scattered."""
 
     def deliver(self) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardplan.runtime.batches import Batch
-from shardplan.runtime.execution.executor import Executable
+from shardplan.runtime.execution.executable import Executable
 from shardplan.sharding.layout import group_size, real_axes
 
 

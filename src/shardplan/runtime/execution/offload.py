@@ -117,12 +117,12 @@ class Offloaded:
     def __init__(self, storage: torch.UntypedStorage, host: HostMemory) -> None:
         self._host = host
         self._wait: Wait | None = None
-        self._parked: Tensor | None = None
+        self._on_host: Tensor | None = None
         self._device = storage.device
         source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         self._on_device: Tensor | None = source
-        self._parked = host.borrow(len(source))
-        self._wait = host.link.copy(self._parked, source)
+        self._on_host = host.borrow(len(source))
+        self._wait = host.link.copy(self._on_host, source)
         self._returning = False
 
     def leave(self) -> None:
@@ -132,9 +132,9 @@ class Offloaded:
             self._on_device = None
 
     def prefetch(self) -> None:
-        if self._on_device is None and self._parked is not None:
-            self._on_device = torch.empty_like(self._parked, device=self._device, pin_memory=False)
-            self._wait = self._host.link.copy(self._on_device, self._parked)
+        if self._on_device is None and self._on_host is not None:
+            self._on_device = torch.empty_like(self._on_host, device=self._device, pin_memory=False)
+            self._wait = self._host.link.copy(self._on_device, self._on_host)
         self._returning = True
 
     def storage(self) -> torch.UntypedStorage:
@@ -151,5 +151,5 @@ class Offloaded:
     def __del__(self) -> None:
         # The device's memory must not be reused while a copy still reads or writes it.
         self._settle()
-        if self._parked is not None:
-            self._host.give_back(self._parked)
+        if self._on_host is not None:
+            self._host.give_back(self._on_host)

@@ -65,15 +65,16 @@ class SavedTensors:
         self._boxes: list[Box] = []
         self._recompute_inputs: dict[int, tuple[Box, bool]] = {}
         self._missing: dict[Origin, list[ref[Box]]] = {}
+        self._to_offload: list[tuple[Box, Mark]] = []
         self._trips: list[ref[Offloaded]] = []
-        self._replaying = False
+        self._is_recomputing = False
 
     def hooks(self) -> AbstractContextManager[Any]:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, Box.open)
 
     def _pack(self, tensor: Tensor) -> Any:
         self._boxes.append(Box(tensor))
-        return None if self._replaying else self._boxes[-1]
+        return None if self._is_recomputing else self._boxes[-1]
 
     def hold(self, number: int, tensor: Tensor) -> None:
         """Keep a tensor that recomputation starts from."""
@@ -89,17 +90,17 @@ class SavedTensors:
         made = [storage for key, storage in storages.items() if key not in given]
         recomputed = self._body.instructions[number].policy == "recompute"
         for position, storage in enumerate(made):
-            if not self._replaying:
+            if not self._is_recomputing:
                 self._marks[storage] = Mark(self if recomputed else None, (number, position))
             for reference in self._missing.pop((number, position), ()):
                 if box := reference():
                     box.fill(storage)
-        if self._replaying:
+        if self._is_recomputing:
             self._boxes.clear()
         return result
 
     def finish(self) -> None:
-        """Empty the boxes of what is recomputed, and start sending what is offloaded."""
+        """Empty the boxes of what is recomputed, and set aside those of what is offloaded."""
         starts = {box for box, _ in self._recompute_inputs.values()}
         for box in self._boxes:
             storage = box.open().untyped_storage()
@@ -110,13 +111,19 @@ class SavedTensors:
                 self._missing.setdefault(mark.origin, []).append(ref(box))
                 box.empty()
             elif mark.owner is None:
-                box.source = (mark.trip and mark.trip()) or Offloaded(storage, self._host())
-                mark.trip = ref(box.source)
-                self._trips.append(mark.trip)
-                box.empty()
+                self._to_offload.append((box, mark))
         self._boxes.clear()
 
-    def leave(self) -> None:
+    def offload(self) -> None:
+        for box, mark in self._to_offload:
+            already_sent = mark.trip and mark.trip()
+            box.source = already_sent or Offloaded(box.open().untyped_storage(), self._host())
+            mark.trip = ref(box.source)
+            self._trips.append(mark.trip)
+            box.empty()
+        self._to_offload.clear()
+
+    def wait_for_offload(self) -> None:
         for trip in self._live_trips():
             trip.leave()
 
@@ -124,16 +131,16 @@ class SavedTensors:
         for trip in self._live_trips():
             trip.prefetch()
 
-    def restore(self, replay: Callable[..., object]) -> None:
-        """Every rank replays, whatever it is missing, since a replay may hold collectives."""
-        if self._replaying or not self._body.recomputed:
+    def restore(self, recompute: Callable[..., object]) -> None:
+        """Every rank recomputes, whatever it is missing, since that may take collectives."""
+        if self._is_recomputing or not self._body.recomputed:
             return
-        self._replaying = True
-        # Forward holds them in the order in which the replay first reads them.
+        self._is_recomputing = True
+        # Forward holds them in the order in which the recomputation first reads them.
         held, self._recompute_inputs = list(self._recompute_inputs.values()), {}
         inputs: Sequence[Tensor] = [box.open().detach().requires_grad_(flag) for box, flag in held]
         with torch.enable_grad(), self.hooks():
-            replay(*inputs)
+            recompute(*inputs)
 
     def _live_trips(self) -> list[Offloaded]:
         return [trip for reference in self._trips if (trip := reference())]

@@ -10,16 +10,16 @@ from torch import Tensor
 from shardplan.compat.autograd import is_plain_backward
 from shardplan.compat.torch_private import write_count
 from shardplan.errors import InputError
-from shardplan.runtime.execution.executor import Run, Step
 from shardplan.runtime.execution.input_gradients import InputGradients
+from shardplan.runtime.execution.passes import InFlight, StepState
 
 
 @dataclass
-class Pending:
+class AwaitingBackward:
     """A forward pass that waits for its backward."""
 
-    run: Run
-    step: Step
+    flight: InFlight
+    step: StepState
     inputs: InputGradients
     parameters: Sequence[Tensor]
     """The trainable ones."""
@@ -27,7 +27,9 @@ class Pending:
     """What backward may read, and the script could write to before then."""
 
 
-def attached(pending: Pending, results: list[Tensor], tracked: Sequence[int]) -> list[Tensor]:
+def attached(
+    pending: AwaitingBackward, results: list[Tensor], tracked: Sequence[int]
+) -> list[Tensor]:
     """A program's results, such that the script's own `backward()` runs the program's."""
     sources = *pending.parameters, *pending.inputs.sources
     attached = _Results.apply(pending, results, tracked, *sources)
@@ -40,7 +42,7 @@ def attached(pending: Pending, results: list[Tensor], tracked: Sequence[int]) ->
 class _Results(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, pending: Pending, results: list[Tensor], tracked: list[int], *_: Tensor
+        ctx: Any, pending: AwaitingBackward, results: list[Tensor], tracked: list[int], *_: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.pending, ctx.count, ctx.tracked = pending, len(results), tracked
         ctx.is_sharded_call = True  # For a sharded model that is given these results.
@@ -50,7 +52,7 @@ class _Results(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        pending: Pending | None = ctx.pending
+        pending: AwaitingBackward | None = ctx.pending
         if pending is None or torch.is_grad_enabled():
             raise InputError(
                 "A sharded model's forward can be differentiated only once, so retain_graph and "
@@ -68,14 +70,14 @@ class _Results(torch.autograd.Function):
         return None, None, None, *run(pending, given), *pending.inputs.reduced()
 
 
-def _add_to_grads(pending: Pending, given: list[Tensor | None]) -> list[Tensor | None]:
+def _add_to_grads(pending: AwaitingBackward, given: list[Tensor | None]) -> list[Tensor | None]:
     """Writing `.grad` here spares autograd a copy of every gradient."""
-    pending.run.backward(given)
+    pending.flight.backward_pass(given)
     pending.step.deliver()
     return [None] * len(pending.parameters)
 
 
-def _return_grads(pending: Pending, given: list[Tensor | None]) -> list[Tensor | None]:
+def _return_grads(pending: AwaitingBackward, given: list[Tensor | None]) -> list[Tensor | None]:
     """Autograd then keeps only those that it was asked for."""
     earlier = [parameter.grad for parameter in pending.parameters]
     try:

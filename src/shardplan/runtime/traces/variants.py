@@ -10,8 +10,7 @@ from shardplan.ir.sizes import BATCH, STEP_BATCH, Sizes, evaluate
 from shardplan.program.decisions import Decisions
 from shardplan.runtime.batches import Usable
 from shardplan.runtime.distributed.readback import checksums
-from shardplan.runtime.execution.executor import Executable
-from shardplan.runtime.execution.pipeline import Pipeline
+from shardplan.runtime.execution.executable import Executable
 from shardplan.trace.assumptions import Assumptions
 from shardplan.trace.inputs import Placeholder
 from shardplan.trace.result import Trace
@@ -57,7 +56,6 @@ class Variant:
     made_for: object = None
     """The sizes that it was traced for. If it fails them, no other trace would do better."""
     executables: dict[bool, Executable] = field(default_factory=dict, init=False)
-    pipeline: Pipeline | None = field(default=None, init=False)
     relatives: "dict[str, Variant | None]" = field(default_factory=dict, init=False)
     """The same trace, bound to give outputs and not a loss."""
 

@@ -1,24 +1,26 @@
 """Memory that no plan of a space can do without, whatever it recomputes or offloads."""
 
 from shardplan.ir.sizes import product
-from shardplan.search.charges import resident_state
-from shardplan.search.space import Kind, Space
+from shardplan.search.bounds.lagrangian import resident_state
+from shardplan.search.space import BlockType, Space
 from shardplan.sharding.layout import group_size, real_axes
 
 
 def least_memory(space: Space) -> float:
     """The weights' state, and the largest segment's backward, each split as finely as can be."""
     state = 0
-    for weight in (weight for kind in space.kinds for weight in kind.weights):
-        ways = (way for at in set(weight.layout.layouts) for way in space.storages(weight, at))
-        state += len(weight.names) * min(
-            resident_state(space, cost) - cost.gradient * (space.micro_batches == 1)
-            for _, cost in ways
-        )
-    return state + max(_least_working(space, kind) for kind in space.kinds)
+    for weight in (weight for block in space.block_types for weight in block.weights):
+        sizes = []
+        for layout in set(weight.layout.layouts):
+            for _, cost in space.storages(weight, layout):
+                # With one micro-batch, the gradients need not be there at the peak.
+                absent = cost.gradient if space.micro_batches == 1 else 0
+                sizes.append(resident_state(space, cost) - absent)
+        state += len(weight.names) * min(sizes)
+    return state + max(_least_working(space, block) for block in space.block_types)
 
 
-def _least_working(space: Space, kind: Kind) -> float:
+def _least_working(space: Space, block: BlockType) -> float:
     """All that the ops before an op saved is present during its backward."""
     graph, cost_model = space.graph, space.cost_model
     devices = group_size(cost_model.mesh, real_axes(cost_model.mesh))
@@ -26,7 +28,7 @@ def _least_working(space: Space, kind: Kind) -> float:
     """A device's share of each storage of the segment that has not been counted yet."""
     roots: dict[int, int] = {}
     saved = most = 0.0
-    for index in kind.nodes:
+    for index in block.nodes:
         node, costs = graph.nodes[index], list(map(cost_model.op, space.strategies[index]))
         for value in node.outputs:
             tensor = graph.types[value]

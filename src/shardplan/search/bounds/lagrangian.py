@@ -1,12 +1,13 @@
-"""What each choice of a space takes of the step's time, of the slowest link and of memory.
+"""The terms of the Lagrangian: what each option takes of time, of the slowest link and of memory.
 
-A *charge* has four parts:
-- the seconds for which the device is busy or blocked;
-- the seconds by which the link's work outlasts that, in one micro-batch that also carries the
-  step's one-off traffic, and in all the others together;
-- its share of the memory limit, with activations left out.
+A term has four parts:
+1. the seconds for which the device is busy or blocked;
+2. the seconds by which the link's work outlasts that, in the one micro-batch that also carries the
+   step's one-off traffic;
+3. the same in all other micro-batches together;
+4. its share of the memory limit, with activations left out.
 
-A plan's charges add up, and it takes at least the first part plus any share of the next two.
+A plan's terms add up, and it takes at least the first part plus any share of the next two.
 """
 
 import itertools
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from shardplan.cost.model import Cost
 from shardplan.cost.weights import WeightCost
 from shardplan.program.decisions import Storage
-from shardplan.search.space import Kind, Link, Space, Use, Weight
+from shardplan.search.space import BlockType, Flow, Space, Use, Weight
 from shardplan.search.traffic import traffic
 from shardplan.sharding.layout import Layout
 from shardplan.sharding.reshard import reshard_steps
@@ -31,15 +32,15 @@ PARTS = 4
 
 
 @dataclass
-class Ways:
-    """The ways to store one weight."""
+class StorageOptions:
+    """Those of one weight."""
 
     group: int
-    charges: Table
-    """By part, the group's option and the way. Rows are filled up with their last way."""
+    terms: Table
+    """By part, the group's option and the storage option. Short rows repeat their last entry."""
 
 
-class Charges:
+class LagrangianTerms:
     """Each table has the parts in its first dim."""
 
     def __init__(self, space: Space, limit: float) -> None:
@@ -50,29 +51,33 @@ class Charges:
         """Per group, by option."""
         space = self._space
         tables = [np.zeros((PARTS, count)) for count in space.options]
-        for kind in space.kinds:
-            for index in kind.nodes:
+        for block in space.block_types:
+            for index in block.nodes:
                 times = [self._times(space.cost_model.op(each)) for each in space.strategies[index]]
-                tables[space.group_of[index]] += self._of_times(np.array(times), kind.count)
+                tables[space.group_of[index]] += self._of_times(np.array(times), block.count)
         return tables
 
-    def of_weights(self) -> list[Ways]:
+    def of_weights(self) -> list[StorageOptions]:
         space = self._space
-        return [self._ways(kind, weight) for kind in space.kinds for weight in kind.weights]
+        return [
+            self._storage_options(block, weight)
+            for block in space.block_types
+            for weight in block.weights
+        ]
 
-    def of_use(self, link: Link, use: Use, given: Options, needed: Options) -> Table:
+    def of_use(self, flow: Flow, use: Use, given: Options, needed: Options) -> Table:
         """By the option at each end, or by the one option if both ends are in one group."""
-        sources = [link.source.layouts[option] for option in given]
+        sources = [flow.source.layouts[option] for option in given]
         targets = [use.needs.layouts[option] for option in needed]
 
-        if link.source.group == use.needs.group:
+        if flow.source.group == use.needs.group:
             steps, places = _steps_between(tuple(zip(sources, targets, strict=True)))
         else:
             steps, places = _steps_across(tuple(sources), tuple(targets))
-        times = [self._times(self._space.conversion(link, *step)) for step in steps]
+        times = [self._times(self._space.reshard(flow, *step)) for step in steps]
         table = np.array([(0.0, 0.0), *times])[places].sum(-2)
         # Readers that need the same layout share its cost, so each is charged a part.
-        return self._of_times(table, link.count / len(link.uses))
+        return self._of_times(table, flow.count / len(flow.uses))
 
     def _times(self, cost: Cost) -> tuple[float, float]:
         transfers = cost.forward.transfers + cost.backward.transfers
@@ -83,41 +88,44 @@ class Charges:
         excess = repeats * times[..., 1] - busy
         return np.stack([count * busy, excess, (count - 1) * excess, np.zeros_like(busy)])
 
-    def _ways(self, kind: Kind, weight: Weight) -> Ways:
+    def _storage_options(self, block: BlockType, weight: Weight) -> StorageOptions:
         layouts = weight.layout.layouts
         found = {
-            at: [self._of_storage(kind, weight, *way) for way in self._space.storages(weight, at)]
+            at: [self._of_storage(block, weight, *way) for way in self._space.storages(weight, at)]
             for at in dict.fromkeys(layouts)
         }
         most = max(map(len, found.values()))
         rows = [found[at] + found[at][-1:] * (most - len(found[at])) for at in layouts]
-        return Ways(weight.layout.group, np.array(rows).transpose(2, 0, 1))
+        return StorageOptions(weight.layout.group, np.array(rows).transpose(2, 0, 1))
 
     def _of_storage(
-        self, kind: Kind, weight: Weight, storage: Storage, cost: WeightCost
+        self, block: BlockType, weight: Weight, storage: Storage, cost: WeightCost
     ) -> tuple[float, ...]:
         space, repeats = self._space, len(weight.names)
         count, overlaps = space.micro_batches, space.cost_model.backend.overlaps
         load = traffic(space, weight, storage, cost)
         # Nothing hides the first segment's traffic, nor any on a CPU.
-        exposed = int(kind is space.sequence[0]) if overlaps else repeats
+        exposed = int(block is space.sequence[0]) if overlaps else repeats
         seconds, once, others = repeats * load.serial_s, 0.0, 0.0
         turns = (
             (1 + load.regathered, load.gathers - 1 + (count - 1) * load.regathered),
             (1, load.scatters - 1),
             (1, 0),
         )
-        for passage, (in_one, in_others) in zip(load.passages, turns, strict=True):
-            if passage:
-                each = passage.least_seconds(weight, len(kind.weights))
-                hidden = (repeats - exposed) * each * (passage.link == self._link)
-                once, others = once + hidden * in_one, others + hidden * in_others
-                regathers = count * load.regathered * (passage is load.gather and overlaps)
+        for collective, (in_one, in_others) in zip(load.collectives, turns, strict=True):
+            if collective:
+                each = collective.least_seconds(weight, len(block.weights))
+                if collective.link == self._link:
+                    hidden = (repeats - exposed) * each
+                    once, others = once + hidden * in_one, others + hidden * in_others
+                regathers_hide = overlaps and load.regathered and collective is load.gather
+                regathers = count if regathers_hide else 0
                 seconds += exposed * each * (in_one + in_others - regathers)
         size = resident_state(space, cost)
         if count > 1 and storage.residency != "per_use":
             size += cost.copy
-            size += (cost.unreduced - cost.gradient) * (storage.residency == "accumulated")
+        if count > 1 and storage.residency == "accumulated":
+            size += cost.unreduced - cost.gradient
         return seconds, once, others, repeats * size / self._limit
 
 
@@ -130,7 +138,7 @@ def _steps_across(
 
 
 def _steps_between(pairs: Pairs) -> tuple[Pairs, Options]:
-    """Many changes of layout are made of few distinct steps, so only those are priced. Returns
+    """Many reshards are made of few distinct steps, so only those are evaluated. Returns
     them, and per pair their numbers counted from 1, filled up with 0."""
     numbers: dict[tuple[Layout, Layout], int] = {}
     routes = [
@@ -142,4 +150,6 @@ def _steps_between(pairs: Pairs) -> tuple[Pairs, Options]:
 
 
 def resident_state(space: Space, cost: WeightCost) -> int:
-    return cost.state - cost.optimizer_state * space.cost_model.config.search.offload_optimizer
+    if space.cost_model.config.search.offload_optimizer:
+        return cost.state - cost.optimizer_state
+    return cost.state

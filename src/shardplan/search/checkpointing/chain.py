@@ -1,8 +1,8 @@
-"""The fastest way through a chain of stages in a given memory, by dynamic programming.
+"""The fastest way through a chain of segments in a given memory, by dynamic programming.
 
-It extends Rotor's recurrence (Beaumont, Eyraud-Dubois, Herrmann, Joly and Shilova, 2019): a stage
-may save for backward in several modes, and a mode may send what it saves to the host. Such bytes
-leave during the next stage's forward and return during that stage's backward.
+It extends Rotor's recurrence (Beaumont, Eyraud-Dubois, Herrmann, Joly and Shilova, 2019): a segment
+may save for backward in several modes, and a mode may offload what it saves. Such bytes leave
+during the next segment's forward and return during that segment's backward.
 """
 
 import math
@@ -20,7 +20,7 @@ SLOTS = 512
 
 
 class Mode(NamedTuple):
-    """One way for a stage to save. Its bytes leave out the stage's input."""
+    """One way for a segment to save. Its bytes leave out the segment's input."""
 
     backward_s: float
     kept: int
@@ -30,12 +30,12 @@ class Mode(NamedTuple):
     offloaded: int = 0
 
 
-class Link(NamedTuple):
+class ChainSegment(NamedTuple):
     forward_s: float
     input: int
-    skim_peak: int
+    checkpointed_peak: int
     waiting: int
-    """What backward holds while this stage's turn is next, such as its output's gradient."""
+    """What backward holds while this segment's turn is next, such as its output's gradient."""
     modes: Sequence[Mode]
 
 
@@ -47,15 +47,17 @@ class Route:
 
 
 class Chain:
-    def __init__(self, links: Sequence[Link], most: int, host_bandwidth: float = 0) -> None:
+    def __init__(
+        self, segments: Sequence[ChainSegment], most: int, host_bandwidth: float = 0
+    ) -> None:
         """Finds the routes for every amount of memory up to `most` bytes."""
-        self._links, self._bandwidth = links, host_bandwidth
+        self._segments, self._bandwidth = segments, host_bandwidth
         self.unit = max(-(-most // SLOTS), 1)
         self._levels = np.arange(self._slots(most) + 1)
-        count = len(links)
-        self._before = np.cumsum([0, *(link.forward_s for link in links)])
+        count = len(segments)
+        self._before = np.cumsum([0, *(segment.forward_s for segment in segments)])
         self._times = np.zeros((count, count, len(self._levels)))
-        """For stages i to j, forward and backward, at each level of memory."""
+        """For segments i to j, forward and backward, at each level of memory."""
         for last in range(count):
             tails = np.zeros((count, len(self._levels)))
             for first in reversed(range(last + 1)):
@@ -70,7 +72,7 @@ class Chain:
         return [int(level) * self.unit for level in np.flatnonzero(faster)]
 
     def route(self, memory: int) -> Route | None:
-        top, count = min(memory // self.unit, len(self._levels) - 1), len(self._links)
+        top, count = min(memory // self.unit, len(self._levels) - 1), len(self._segments)
         if top < 0 or math.isinf(self._times[0, -1, top]):
             return None
         route = Route(float(self._times[0, -1, top]), [0] * count, [])
@@ -78,11 +80,11 @@ class Chain:
         while waiting:
             first, last, level = waiting.pop()
             tails = np.zeros((count, len(self._levels)))
-            for stage in range(first + 1, last + 1):
-                tails[stage] = self._tail(stage, self._times[stage, last])
+            for segment in range(first + 1, last + 1):
+                tails[segment] = self._tail(segment, self._times[segment, last])
             while first <= last:
                 choice = int(self._options(first, last, tails)[:, level].argmin())
-                modes = self._links[first].modes
+                modes = self._segments[first].modes
                 if choice < len(modes):
                     route.modes[first] = choice
                     first, level = first + 1, level - self._slots(modes[choice].kept)
@@ -90,30 +92,31 @@ class Chain:
                     cut = first + 1 + choice - len(modes)
                     route.checkpoints.append((first, cut))
                     waiting.append((first, cut - 1, level))
-                    first, level = cut, level - self._slots(self._links[cut].input)
+                    first, level = cut, level - self._slots(self._segments[cut].input)
         return route
 
     def _options(self, first: int, last: int, tails: NDArray[np.float64]) -> NDArray[np.float64]:
-        """A row for each mode of `first`, then one for each stage that it may skim up to."""
-        links = self._links
-        floor = links[last].waiting if last < len(links) - 1 else 0
-        rows = [self._saving(first, last, floor, mode) for mode in links[first].modes]
-        peaks = [link.skim_peak + link.input for link in links[first:last]]
-        peaks[:1] = [links[first].skim_peak] * len(peaks[:1])
-        needs = -(-(np.maximum.accumulate(np.array(peaks, np.int64)) + floor) // self.unit)
+        """A row for each mode of `first`, then one for each end of a checkpoint from there."""
+        segments = self._segments
+        held = segments[last].waiting if last < len(segments) - 1 else 0
+        rows = [self._saving(first, last, held, mode) for mode in segments[first].modes]
+        peaks = [segment.checkpointed_peak + segment.input for segment in segments[first:last]]
+        if peaks:
+            peaks[0] = segments[first].checkpointed_peak
+        needs = -(-(np.maximum.accumulate(np.array(peaks, np.int64)) + held) // self.unit)
         cuts = tails[first + 1 : last + 1] + self._times[first, first:last] - self._before[first]
         cuts[self._levels < needs[:, None]] = math.inf
         return np.vstack([*rows, cuts])
 
-    def _saving(self, first: int, last: int, floor: int, mode: Mode) -> NDArray[np.float64]:
-        seconds = self._links[first].forward_s + mode.backward_s
-        need = max(floor + mode.forward_peak, mode.backward_peak)
+    def _saving(self, first: int, last: int, held: int, mode: Mode) -> NDArray[np.float64]:
+        seconds = self._segments[first].forward_s + mode.backward_s
+        need = max(held + mode.forward_peak, mode.backward_peak)
         if first == last:
             fits = (self._levels >= self._slots(need)) & (not mode.offloaded)
             return np.where(fits, seconds, math.inf)
         if mode.offloaded:
-            after = self._links[first + 1]
-            beside = max(max(floor + m.forward_peak, m.backward_peak) for m in after.modes)
+            after = self._segments[first + 1]
+            beside = max(max(held + m.forward_peak, m.backward_peak) for m in after.modes)
             need = max(need, mode.kept + mode.offloaded + beside)
             copy = mode.offloaded / self._bandwidth if self._bandwidth else math.inf
             covers = after.forward_s, min(m.backward_s for m in after.modes)
@@ -123,8 +126,8 @@ class Chain:
         return row
 
     def _tail(self, first: int, times: NDArray[np.float64]) -> NDArray[np.float64]:
-        """The time to skim up to a stage, hold its input, and finish from there."""
-        return self._shifted(times, self._links[first].input) + self._before[first]
+        """The time to reach a segment saving nothing, hold its input, and finish from there."""
+        return self._shifted(times, self._segments[first].input) + self._before[first]
 
     def _shifted(self, times: NDArray[np.float64], held: int) -> NDArray[np.float64]:
         slots = min(self._slots(held), len(times))
@@ -134,10 +137,10 @@ class Chain:
         return -(-size // self.unit)
 
 
-def joined(links: Sequence[Link]) -> Link:
-    """Neighbours as one stage, whose parts all take the same mode."""
+def joined(segments: Sequence[ChainSegment]) -> ChainSegment:
+    """Neighbours as one segment, whose parts all take the same mode."""
     modes = []
-    for parts in zip(*(link.modes for link in links), strict=True):
+    for parts in zip(*(segment.modes for segment in segments), strict=True):
         below = np.cumsum([0, *(part.kept for part in parts)]).tolist()
         modes.append(
             Mode(
@@ -148,6 +151,9 @@ def joined(links: Sequence[Link]) -> Link:
                 max(part.offloaded for part in parts),
             )
         )
-    skims = [links[0].skim_peak, *(link.input + link.skim_peak for link in links[1:])]
-    seconds = sum(link.forward_s for link in links)
-    return Link(seconds, links[0].input, max(skims), links[-1].waiting, modes)
+    peaks = [
+        segments[0].checkpointed_peak,
+        *(segment.input + segment.checkpointed_peak for segment in segments[1:]),
+    ]
+    seconds = sum(segment.forward_s for segment in segments)
+    return ChainSegment(seconds, segments[0].input, max(peaks), segments[-1].waiting, modes)

@@ -12,7 +12,8 @@ from itertools import zip_longest
 from ortools.linear_solver.python import model_builder_helper as lp
 from ortools.sat.python import cp_model
 
-from shardplan.search.linear import ONE, Builder, Linear
+from shardplan.search.constants import EFFORT_PER_ROUNDING, EFFORT_PER_TERM
+from shardplan.search.ilp.linear import ONE, Builder, Linear
 
 _LARGEST_SUM = 2**60
 MOST_VARIABLES = 5000
@@ -25,9 +26,7 @@ _HEADROOM = 1e-4
 _NOTHING = 1e-6
 _STEPS_PER_ROW = 5
 _MOST_TERMS_FOR_GLOP = 150_000
-_ROUNDING_EFFORT = 0.15
 _NEAR_ENOUGH = 1.004
-_EFFORT_PER_TERM = 2.5e-6
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def relax(problem: LinearProblem) -> Answer:
     solver = _linear_solver(size, len(builder.rows))
     solver.solve(model)
     # On large problems both the number of steps and the cost of each grow.
-    effort = _EFFORT_PER_TERM * size * max(size / _MOST_TERMS_FOR_GLOP, 1)
+    effort = EFFORT_PER_TERM * size * max(size / _MOST_TERMS_FOR_GLOP, 1)
     if solver.status() != lp.SolveStatus.OPTIMAL:
         return Answer(None, math.inf if solver.status() == lp.SolveStatus.INFEASIBLE else 0, effort)
     values, penalties = [0.0] * len(scales), [0.0] * len(scales)
@@ -130,14 +129,15 @@ def round_off(problem: LinearProblem, guide: Answer) -> Answer:
     # Of a large problem, CP-SAT finds a solution only if all else that is unused is fixed too.
     counts = [v for v in problem.numbers if v not in problem.builder.maxima]
     is_large = len(problem.numbers) > MOST_VARIABLES
-    first = solve_exactly(problem.without(guide.unused(counts * is_large)), _ROUNDING_EFFORT)
+    fixed = guide.unused(counts) if is_large else []
+    first = solve_exactly(problem.without(fixed), EFFORT_PER_ROUNDING)
     reached = (
         problem.builder.evaluator(first.values)(problem.objective) if first.values else math.inf
     )
     if first.values and (is_large or reached <= first.bound * _NEAR_ENOUGH):
         return first
     # Each of CP-SAT's two ways to branch is at times far slower than the other.
-    second = solve_exactly(problem, 2 * _ROUNDING_EFFORT, reached, follow_relaxation=True)
+    second = solve_exactly(problem, 2 * EFFORT_PER_ROUNDING, reached, follow_relaxation=True)
     return replace(second if second.values else first, effort=first.effort + second.effort)
 
 
@@ -179,7 +179,7 @@ def solve_exactly(
     if follow_relaxation:
         solver.parameters.search_branching = cp_model.LP_SEARCH
     status = solver.solve(model)
-    spent = solver.deterministic_time + _EFFORT_PER_TERM * size
+    spent = solver.deterministic_time + EFFORT_PER_TERM * size
     if status == cp_model.MODEL_INVALID:
         raise RuntimeError(f"CP-SAT refused the model: {solver.solution_info()}")
     if status == cp_model.INFEASIBLE:

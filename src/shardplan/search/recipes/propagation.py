@@ -7,69 +7,32 @@ op that has one, and expert parallelism sends each token to the rank that holds 
 """
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
 
-from shardplan.config.model import ContextAttention, Recipe
-from shardplan.cost.model import CostModel
+from shardplan.config.model import Recipe
+from shardplan.cost.model import Cache, CostModel
 from shardplan.ir.sizes import Symbolic
 from shardplan.plan.model import Residency
 from shardplan.program.decisions import Decisions, Storage, source_layouts, stored_mapping
+from shardplan.program.degrees import DegreeAxes, lay_out
 from shardplan.sharding.factored import Factored
-from shardplan.sharding.layout import Axes, Layout, Mesh, group_size, real_axes, smallest_part
+from shardplan.sharding.layout import Axes, Layout, group_size, smallest_part
 from shardplan.sharding.registry import has_trait
 from shardplan.sharding.signature import Signature, Strategy
 
 _RESIDENCY: dict[int, Residency] = {1: "accumulated", 2: "held", 3: "per_use"}
 
-
-@dataclass(frozen=True)
-class Roles:
-    """What each axis of a mesh is for. An axis with no other role holds replicas."""
-
-    mesh: Mesh
-    shard_axes: Axes = ()
-    tensor_axis: int | None = None
-    sequence_parallel: bool = False
-    zero_stage: int = 3
-    context_axes: Axes = ()
-    context_attention: ContextAttention = "auto"
-    expert_axes: Axes = ()
-    """These have one of the other roles too."""
-
-    @staticmethod
-    def of(recipe: Recipe) -> "Roles":
-        def axes_of(*degrees: str) -> Axes:
-            return tuple(a for a, axis in enumerate(recipe.axes) if axis.degree in degrees)
-
-        return Roles(
-            tuple(recipe.mesh_shape),
-            axes_of("dp_shard", "cp"),
-            next(iter(axes_of("tp")), None),
-            recipe.sequence_parallel,
-            recipe.zero_stage,
-            axes_of("cp"),
-            recipe.cp_attention,
-            tuple(a for a, axis in enumerate(recipe.axes) if axis.splits_experts),
-        )
-
-    @staticmethod
-    def of_degrees(replicate: int, shard: int, tp: int, sequence: bool, stage: int) -> "Roles":
-        degrees = {"dp_replicate": replicate, "dp_shard": shard, "tp": tp, "zero_stage": stage}
-        return Roles.of(Recipe.model_validate({**degrees, "sequence_parallel": sequence}))
-
-    @property
-    def data_axes(self) -> Axes:
-        others = (self.tensor_axis, *self.context_axes)
-        return tuple(axis for axis in real_axes(self.mesh) if axis not in others)
+_STRATEGIES = Cache[list[Strategy]]()
 
 
 def recipe_decisions(
-    factored: Factored, roles: Roles, micro_batches: int, cost_model: CostModel
+    factored: Factored, recipe: Recipe, micro_batches: int, cost_model: CostModel
 ) -> Decisions:
-    key = "recipe", replace(roles, shard_axes=(), zero_stage=3)
-    if key not in cost_model.memo:
-        cost_model.memo[key] = _Cook(factored, roles, cost_model).strategies()
-    strategies: list[Strategy] = cost_model.memo[key]  # type: ignore[assignment]
+    mesh, axes = cost_model.mesh, lay_out(recipe, cost_model.mesh)
+    known = cost_model.entries(_STRATEGIES)
+    key = axes._replace(shard=()), recipe.sequence_parallel, recipe.cp_attention
+    if key not in known:
+        known[key] = _Propagation(factored, recipe, axes, cost_model).strategies()
+    strategies = known[key]
     graph, parameters = factored.graph, {}
     storages: dict[Hashable, Storage] = {}
     for name, value in graph.parameters.items():
@@ -78,24 +41,26 @@ def recipe_decisions(
         layout = atoms.replicated if splits is None else Layout(splits)
         if (id(atoms), layout) not in storages:
             shape = [cost_model.number(size) for size in graph.types[value].shape]
-            free = tuple(axis for axis in roles.shard_axes if axis not in layout.axes)
-            sharded = stored_mapping(atoms, layout, free, shape, roles.mesh) if free else None
-            stored = sharded or stored_mapping(atoms, layout, (), shape, roles.mesh) or ()
-            residency = _RESIDENCY[roles.zero_stage] if roles.shard_axes else "accumulated"
+            free = tuple(axis for axis in axes.shard if axis not in layout.axes)
+            sharded = stored_mapping(atoms, layout, free, shape, mesh) if free else None
+            stored = sharded or stored_mapping(atoms, layout, (), shape, mesh) or ()
+            residency = _RESIDENCY[recipe.zero_stage] if axes.shard else "accumulated"
             storages[id(atoms), layout] = Storage(layout, stored, residency)
         parameters[name] = storages[id(atoms), layout]
-    return Decisions(factored, roles.mesh, roles.data_axes, micro_batches, strategies, parameters)
+    return Decisions(factored, mesh, axes.data, micro_batches, strategies, parameters)
 
 
-class _Cook:
-    def __init__(self, factored: Factored, roles: Roles, cost_model: CostModel) -> None:
-        self.factored, self.roles, self.cost_model = factored, roles, cost_model
-        self.graph = factored.graph
+class _Propagation:
+    def __init__(
+        self, factored: Factored, recipe: Recipe, axes: DegreeAxes, cost_model: CostModel
+    ) -> None:
+        self.factored, self.recipe, self.axes, self.cost_model = factored, recipe, axes, cost_model
+        self.graph, self.mesh = factored.graph, cost_model.mesh
         self.routers = _routers(factored)
 
     def strategies(self) -> list[Strategy]:
         factored, graph = self.factored, self.graph
-        layouts = source_layouts(factored, self.roles.data_axes, {})
+        layouts = source_layouts(factored, self.axes.data, {})
         chosen: dict[Hashable, Strategy] = {}
         strategies = []
         for index, node in enumerate(graph.nodes):
@@ -114,49 +79,51 @@ class _Cook:
             if value in factored.from_weights_alone and (readers := graph.consumers.get(value)):
                 needed = strategies[readers[0][0]].inputs[readers[0][1]]
                 pairs = zip(signature.outputs[0], needed.splits, strict=True)
-                tensor = (self.roles.tensor_axis,)
+                tensor = (self.axes.tensor,)
                 splits = {f: axes for f, axes in pairs if f is not None and axes == tensor}
                 read = {factor for factors in signature.inputs for factor in factors}
                 if not signature.rule.heavy and read.issuperset(splits):
                     merged = dict(enumerate(strategies[index].splits)) | splits
-                    is_valid = signature.allows(merged, self.roles.mesh)
+                    is_valid = signature.allows(merged, self.mesh)
                     strategies[index] = signature.strategy(merged if is_valid else splits)
         return strategies
 
     def _choose(self, index: int, given: list[Layout | None], weights: list[bool]) -> Strategy:
-        signature, roles = self.factored.signatures[index], self.roles
+        signature, axes = self.factored.signatures[index], self.axes
         arriving = {
             axis: factor
             for factors, layout in reversed(list(zip(signature.inputs, given, strict=True)))
-            for factor, axes in zip(factors, layout.splits if layout else (), strict=False)
-            for axis in axes
+            if layout
+            for factor, split in zip(factors, layout.splits, strict=False)
+            for axis in split
             if factor is not None
         }
         splits: dict[int, Axes] = {}
-        rows = signature.batch_factor
-        if rows is None and roles.data_axes:
-            rows = arriving.get(roles.data_axes[0])
-        if rows is not None:
-            splits[rows] = roles.data_axes
+        samples = signature.batch_factor
+        if samples is None and axes.data:
+            samples = arriving.get(axes.data[0])
+        if samples is not None:
+            splits[samples] = axes.data
         if weights and all(weights):
             return signature.strategy(splits)
         tokens = self._context_factor(index, arriving)
         if tokens is not None and not signature.rule.queries:
-            splits[tokens] = roles.context_axes
-        if roles.tensor_axis is not None:
-            factor = self._tensor_factor(index, arriving, given, weights, rows)
+            splits[tokens] = axes.context
+        if axes.tensor is not None:
+            factor = self._tensor_factor(index, arriving, given, weights, samples)
             if factor is not None:
-                splits[factor] = (*splits.get(factor, ()), roles.tensor_axis)
-        for axis in roles.context_axes if signature.rule.queries else ():
-            if (factor := self._attention_factor(signature, splits, axis)) is not None:
-                splits[factor] = (*splits.get(factor, ()), axis)
+                splits[factor] = (*splits.get(factor, ()), axes.tensor)
+        if signature.rule.queries:
+            for axis in axes.context:
+                if (factor := self._attention_factor(signature, splits, axis)) is not None:
+                    splits[factor] = (*splits.get(factor, ()), axis)
         if signature.routed is not None:
-            routed = {**splits, signature.routed: roles.expert_axes}
-            splits = routed if signature.allows(routed, roles.mesh) else splits
+            routed = {**splits, signature.routed: axes.expert}
+            splits = routed if signature.allows(routed, self.mesh) else splits
         return signature.strategy(splits)
 
     def _context_factor(self, index: int, arriving: Mapping[int, int]) -> int | None:
-        signature, axes = self.factored.signatures[index], self.roles.context_axes
+        signature, axes = self.factored.signatures[index], self.axes.context
         if not axes:
             return None
         if self.graph.nodes[index].outputs[0] not in self.factored.weighted:
@@ -170,12 +137,12 @@ class _Cook:
         self, signature: Signature, splits: Mapping[int, Axes], axis: int
     ) -> int | None:
         """Heads, which an all-to-all trades the sequence for, or else the queries."""
-        style = self.roles.context_attention
+        style = self.recipe.cp_attention
         heads = [
             factor
             for factor in signature.numbers(*signature.rule.heads)
             if self.cost_model.number(signature.sizes[factor])
-            % group_size(self.roles.mesh, (*splits.get(factor, ()), axis))
+            % group_size(self.mesh, (*splits.get(factor, ()), axis))
             == 0
         ]
         queries = signature.numbers(signature.rule.queries)
@@ -188,17 +155,15 @@ class _Cook:
         arriving: Mapping[int, int],
         given: list[Layout | None],
         weights: list[bool],
-        rows: int | None,
+        samples: int | None,
     ) -> int | None:
-        signature, axis = self.factored.signatures[index], self.roles.tensor_axis or 0
+        signature, axis = self.factored.signatures[index], self.axes.tensor or 0
         sizes = [self.cost_model.number(size) for size in signature.sizes]
         usable = [
-            f
-            for f, n in enumerate(sizes)
-            if f != rows and smallest_part(n, self.roles.mesh, [axis])
+            f for f, n in enumerate(sizes) if f != samples and smallest_part(n, self.mesh, [axis])
         ]
         if signature.rule.senders:
-            if axis not in self.roles.expert_axes:
+            if axis not in self.axes.expert:
                 return next((f for f in usable if f in signature.summed), None)
             return next(iter(signature.numbers(signature.rule.senders)[-1:]), None)
         if signature.rule.heavy and any(weights) and index not in self.routers:
@@ -210,17 +175,19 @@ class _Cook:
                 return arriving[axis]
             lookup = has_trait(signature.op, "vocabulary")
             choices = [f for f in usable if f in own and (f in signature.summed) == lookup]
+            if samples is None:
+                return None
             return min(
-                choices if rows is not None else (),
+                choices,
                 key=lambda f: (
                     (value, own.index(f)) in self.factored.blocked,
-                    sizes[f] % self.roles.mesh[axis] > 0,
+                    sizes[f] % self.mesh[axis] > 0,
                 ),
                 default=None,
             )
         if any(layout and axis in layout.partial for layout in given) and axis not in arriving:
             tokens = [
-                f for f in usable if self.roles.sequence_parallel and f not in signature.summed
+                f for f in usable if self.recipe.sequence_parallel and f not in signature.summed
             ]
             varying = [f for f in tokens if isinstance(signature.sizes[f], Symbolic)]
             return next(iter(varying or tokens[:-1]), None)
@@ -235,5 +202,6 @@ def _routers(factored: Factored) -> set[int]:
         while index is not None and not factored.signatures[index].rule.heavy:
             slot = factored.main_input(index)
             index = None if slot is None else graph.producers.get(graph.nodes[index].inputs[slot])
-        found.update(() if index is None else [index])
+        if index is not None:
+            found.add(index)
     return found

@@ -110,3 +110,17 @@ class Builder:
 
     def _most(self, expression: Linear) -> float:
         return sum(c * (1 if v == ONE else self.limits[v]) for v, c in expression.items() if c > 0)
+
+
+class Names:
+    """Gives a long sum one variable, so that constraints need not repeat it."""
+
+    def __init__(self, builder: Builder, unit: float) -> None:
+        self._builder, self._unit = builder, unit
+        self._known: dict[int, tuple[Linear, Linear]] = {}
+
+    def of(self, expression: Linear) -> Linear:
+        if id(expression) not in self._known:
+            variable = self._builder.maximum([expression], self._unit)
+            self._known[id(expression)] = expression, variable
+        return self._known[id(expression)][1]

@@ -1,10 +1,10 @@
 """A quick lower bound on a space's step time, and on the time of each choice in it.
 
-Given a price for the link's time and one for memory (see `charges`), a plan's cost is a sum of
-terms over single groups and pairs of groups. Passing messages between them (MPLP: Globerson and
-Jaakkola, 2007) shifts cost about until the terms' minima add up to a tight bound. Any prices give
-a bound; cutting planes (Kelley, 1960) find good ones. What is left over in a term is the least that
-its choice adds, so many choices can be ruled out before a solver sees them.
+It is a Lagrangian relaxation. Given multipliers for the slowest link's time and for memory (see
+`lagrangian`), a plan's cost is a sum of terms over single groups and over pairs of groups. Message
+passing (MPLP: Globerson and Jaakkola, 2007) moves cost between the terms until their minima add up
+to a tight bound. Any multipliers give a bound, and cutting planes (Kelley, 1960) find good ones.
+What is left over in a term is the least that its option adds, so many options can be ruled out.
 
 Activations take no memory here, so the bound also holds for more micro-batches.
 """
@@ -14,28 +14,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardplan.search.charges import PARTS, Charges, Table, Ways
-from shardplan.search.space import Link, Space, Use
+from shardplan.search import constants
+from shardplan.search.bounds.lagrangian import PARTS, LagrangianTerms, StorageOptions, Table
+from shardplan.search.space import Flow, Space, Use
 from shardplan.sharding.layout import Layout
 
-_SWEEPS = 30
-_SETTLED = 1e-4
-_PRICINGS = 10
-_CLOSE_ENOUGH = 1.01
-_LINK_PRICES = np.linspace(0, 1, 11)
-_MEMORY_PRICES = np.array([0, *(2.0**n * m for n in range(-9, 5) for m in (1, 1.25, 1.5, 1.75))])
-"""Of all memory, in step times."""
-_EFFORT_PER_PAIR = 3e-6
-_EFFORT_PER_USE = 4e-4
+_LINK_MULTIPLIERS = np.linspace(0, 1, 11)
+_MEMORY_MULTIPLIERS = np.array(
+    [0, *(2.0**n * m for n in range(-9, 5) for m in (1, 1.25, 1.5, 1.75))]
+)
+"""For the whole memory limit, in step times."""
 
-Prices = tuple[float, ...]
+Multipliers = tuple[float, ...]
 
 
 @dataclass
 class Pruned:
     options: list[list[int]]
     """Per group, the options that remain."""
-    pairs: dict[tuple[Link, Use], list[tuple[Layout, Layout]]]
+    pairs: dict[tuple[Flow, Use], list[tuple[Layout, Layout]]]
     """Per use across two groups, the pairs of layouts that remain."""
 
     @property
@@ -45,76 +42,83 @@ class Pruned:
 
 @dataclass(eq=False)
 class _Edge:
-    link: Link
+    flow: Flow
     use: Use
-    charges: Table
+    terms: Table
     least: Table
     """Per pair of options, a bound on the plans that take both."""
 
     def __post_init__(self) -> None:
-        self.first, self.second = self.link.source.group, self.use.needs.group
+        self.first, self.second = self.flow.source.group, self.use.needs.group
 
 
 class Bounds:
     def __init__(self, space: Space, cutoff: float, limit: float = math.inf) -> None:
         """Options that cannot come in under `cutoff` within `limit` bytes are dropped at once."""
         self.space, self.seconds = space, 0.0
-        charges = Charges(space, limit)
-        self._singles, self._ways = charges.of_ops(), charges.of_weights()
+        terms = LagrangianTerms(space, limit)
+        self._singles, self._storages = terms.of_ops(), terms.of_weights()
         self._alive = [np.arange(count) for count in space.options]
         self._least = [np.zeros(count) for count in space.options]
         """Per group and option, a bound on the plans that take it."""
         self._edges: list[_Edge] = []
-        if sum(ways.charges[-1].min() for ways in self._ways) > 1:
+        if sum(storages.terms[-1].min() for storages in self._storages) > 1:
             self.seconds = math.inf
         else:
             self._tighten(cutoff)
         if self.seconds < cutoff:
             self._drop_options(cutoff)
-            for link in (link for kind in space.kinds for link in kind.links):
-                for use in link.uses:
-                    self._add_use(charges, link, use)
+            for flow in (flow for block in space.block_types for flow in block.flows):
+                for use in flow.uses:
+                    self._add_use(terms, flow, use)
             self._tighten(cutoff)
         pairs = sum(edge.least.size for edge in self._edges)
-        self.effort = _EFFORT_PER_USE * len(self._edges) + _EFFORT_PER_PAIR * pairs
+        self.effort = (
+            constants.EFFORT_PER_USE * len(self._edges) + constants.EFFORT_PER_PAIR * pairs
+        )
         """In CP-SAT's deterministic seconds, roughly."""
 
     def _drop_options(self, cutoff: float) -> None:
         alive = self._alive = [np.flatnonzero(least <= cutoff) for least in self._least]
         self._least = [least[alive[group]] for group, least in enumerate(self._least)]
         self._singles = [table[:, alive[group]] for group, table in enumerate(self._singles)]
-        self._ways = [Ways(each.group, each.charges[:, alive[each.group]]) for each in self._ways]
+        self._storages = [
+            StorageOptions(each.group, each.terms[:, alive[each.group]]) for each in self._storages
+        ]
 
-    def _add_use(self, charges: Charges, link: Link, use: Use) -> None:
-        first, second = link.source.group, use.needs.group
-        table = charges.of_use(link, use, self._alive[first], self._alive[second])
+    def _add_use(self, terms: LagrangianTerms, flow: Flow, use: Use) -> None:
+        first, second = flow.source.group, use.needs.group
+        table = terms.of_use(flow, use, self._alive[first], self._alive[second])
         if first == second:
             self._singles[first] += table
         else:
-            self._edges.append(_Edge(link, use, table, np.zeros(table.shape[1:])))
+            self._edges.append(_Edge(flow, use, table, np.zeros(table.shape[1:])))
 
     def _tighten(self, cutoff: float) -> None:
-        """Try next the prices at which the best of the plans seen so far costs most."""
-        prices: Prices = (0, 0, 0)
-        tried, grid, ceiling = set[Prices](), None, np.array(math.inf)
-        while prices not in tried and len(tried) < _PRICINGS:
-            tried.add(prices)
-            charge = self._charge_of(self._cheapest(prices, cutoff), prices)
+        """Try next the multipliers at which the best of the plans seen so far costs most."""
+        multipliers: Multipliers = (0, 0, 0)
+        tried, grid, ceiling = set[Multipliers](), None, np.array(math.inf)
+        while multipliers not in tried and len(tried) < constants.MULTIPLIERS_TRIED:
+            tried.add(multipliers)
+            summed = self._terms_of(self._cheapest(multipliers, cutoff), multipliers)
             self.seconds = max(self.seconds, *(float(least.min()) for least in self._least))
-            axes = _LINK_PRICES, _LINK_PRICES, _MEMORY_PRICES * self.seconds
+            axes = _LINK_MULTIPLIERS, _LINK_MULTIPLIERS, _MEMORY_MULTIPLIERS * self.seconds
             grid = grid or np.meshgrid(*axes, indexing="ij")
-            ceiling = np.minimum(ceiling, _cost(charge, grid) - grid[-1])
-            if self.seconds >= cutoff or ceiling.max() <= self.seconds * _CLOSE_ENOUGH:
+            ceiling = np.minimum(ceiling, _cost(summed, grid) - grid[-1])
+            if (
+                self.seconds >= cutoff
+                or ceiling.max() <= self.seconds * constants.BOUND_CLOSE_ENOUGH
+            ):
                 return
-            prices = tuple(float(axis.flat[ceiling.argmax()]) for axis in grid)
+            multipliers = tuple(float(axis.flat[ceiling.argmax()]) for axis in grid)
 
-    def _cheapest(self, prices: Prices, cutoff: float) -> list[int]:
-        """Raise the bounds by what these prices prove. Returns a cheap option for each group."""
-        costs = [_cost(table, prices) for table in self._singles]
-        for ways in self._ways:
-            costs[ways.group] += _cost(ways.charges, prices).min(1)
-        costs[0] -= prices[-1]
-        tables = {edge: _cost(edge.charges, prices) for edge in self._edges}
+    def _cheapest(self, multipliers: Multipliers, cutoff: float) -> list[int]:
+        """Raise the bounds by what these multipliers prove. Returns each group's cheap option."""
+        costs = [_cost(table, multipliers) for table in self._singles]
+        for storages in self._storages:
+            costs[storages.group] += _cost(storages.terms, multipliers).min(1)
+        costs[0] -= multipliers[-1]
+        tables = {edge: _cost(edge.terms, multipliers) for edge in self._edges}
         bound = _pass_messages(costs, tables, cutoff)
         for least, cost in zip(self._least, costs, strict=True):
             np.maximum(least, cost + (bound - cost.min()), out=least)
@@ -131,16 +135,16 @@ class Bounds:
                 costs[group] += table[choice[-1]]
         return choice
 
-    def _charge_of(self, choice: list[int], prices: Prices) -> Table:
-        charge = np.zeros(PARTS)
+    def _terms_of(self, choice: list[int], multipliers: Multipliers) -> Table:
+        summed = np.zeros(PARTS)
         for table, option in zip(self._singles, choice, strict=True):
-            charge += table[:, option]
-        for ways in self._ways:
-            table = ways.charges[:, choice[ways.group]]
-            charge += table[:, _cost(table, prices).argmin()]
+            summed += table[:, option]
+        for storages in self._storages:
+            table = storages.terms[:, choice[storages.group]]
+            summed += table[:, _cost(table, multipliers).argmin()]
         for edge in self._edges:
-            charge += edge.charges[:, choice[edge.first], choice[edge.second]]
-        return charge
+            summed += edge.terms[:, choice[edge.first], choice[edge.second]]
+        return summed
 
     def prune(self, cutoff: float) -> Pruned:
         """All that may be part of a plan that takes at most `cutoff`."""
@@ -153,25 +157,29 @@ class Bounds:
         remaining = {}
         for edge, pairs in allowed.items():
             rows, columns = np.nonzero(pairs & keep[edge.first][:, None] & keep[edge.second])
-            sources = (edge.link.source.layouts[o] for o in self._alive[edge.first][rows].tolist())
+            sources = (edge.flow.source.layouts[o] for o in self._alive[edge.first][rows].tolist())
             targets = (
                 edge.use.needs.layouts[o] for o in self._alive[edge.second][columns].tolist()
             )
-            remaining[edge.link, edge.use] = list(dict.fromkeys(zip(sources, targets, strict=True)))
+            remaining[edge.flow, edge.use] = list(dict.fromkeys(zip(sources, targets, strict=True)))
         return Pruned(
             [alive[kept].tolist() for alive, kept in zip(self._alive, keep, strict=True)], remaining
         )
 
 
-def _cost(charges: Table, prices: "Prices | tuple[Table, ...]") -> Table:
+def _cost(terms: Table, multipliers: "Multipliers | tuple[Table, ...]") -> Table:
     # No matrix product: its rounding differs between processors.
-    return charges[0] + charges[1] * prices[0] + charges[2] * prices[1] + charges[3] * prices[2]
+    return (
+        terms[0] + terms[1] * multipliers[0] + terms[2] * multipliers[1] + terms[3] * multipliers[2]
+    )
 
 
 def _pass_messages(costs: list[Table], tables: dict[_Edge, Table], cutoff: float) -> float:
     """Shifts cost from the tables to the groups, in place, and returns the bound."""
     bound = earlier = float(sum(cost.min() for cost in costs))
-    for sweep in range(_SWEEPS if tables else 0):
+    if not tables:
+        return bound
+    for sweep in range(constants.MESSAGE_SWEEPS):
         for edge in reversed(tables) if sweep % 2 else tables:
             # Each sweep carries most of what is known in its own direction.
             behind, ahead = (edge.second, edge.first) if sweep % 2 else (edge.first, edge.second)
@@ -186,7 +194,7 @@ def _pass_messages(costs: list[Table], tables: dict[_Edge, Table], cutoff: float
             np.subtract(joint, costs[ahead], out=table)
             bound = float(others + costs[behind].min() + costs[ahead].min())
         if sweep % 2:
-            if bound > cutoff or bound - earlier <= _SETTLED * abs(bound):
+            if bound > cutoff or bound - earlier <= constants.MESSAGES_SETTLED * abs(bound):
                 break
             earlier = bound
     return bound

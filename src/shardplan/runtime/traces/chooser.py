@@ -1,0 +1,101 @@
+"""Chooses the trace that serves a call, and traces the model again where none does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardplan.checkpoint.materialize import Absent
+from shardplan.ir.sizes import Sizes
+from shardplan.plan import Plan
+from shardplan.program.upgrade import unmatched_note
+from shardplan.runtime.batches import Batch, Usable
+from shardplan.runtime.distributed.ranks import Ranks
+from shardplan.runtime.execution.evaluation import for_micro_batches
+from shardplan.runtime.memory_warnings import MemoryWarnings
+from shardplan.runtime.traces.rebinding import rebind
+from shardplan.runtime.traces.retracing import Retracer, warn
+from shardplan.runtime.traces.variants import Form, Variant, Variants
+from shardplan.trace.inputs import Inputs
+from shardplan.trace.tracer import LossFunction, Trace, trace
+
+
+class TraceChooser:
+    def __init__(
+        self, model: nn.Module, plan: Plan, planned: Variant, memory: MemoryWarnings
+    ) -> None:
+        self._model, self._plan, self._planned, self._memory = model, plan, planned, memory
+        self._variants = Variants(planned)
+        self.is_tracing = False
+
+    def start_watching(self, loss: LossFunction | None, ranks: Ranks, absent: Absent) -> None:
+        model, plan = self._model, self._plan
+        self._retracer = Retracer(model, plan, self._planned, loss, ranks, absent, self._trace)
+        self._parameters = dict(model.named_parameters())
+
+    def usable(self, arguments: Mapping[str, Any]) -> Usable:
+        """The traces whose assumptions still hold on this rank."""
+        self._retracer.note_arguments(arguments)
+        return self._variants.usable(frozenset(arguments), self._retracer.trainable())
+
+    def for_loss(self, batch: Batch, sizes: Sequence[Sizes]) -> Variant:
+        return self._variant(batch, sizes, with_loss=True)
+
+    def for_outputs(self, batch: Batch, sizes: Sequence[Sizes]) -> Variant:
+        """A graph with a chunked loss has no logits, so it serves only if none are returned."""
+        variant = self._variant(batch, sizes, with_loss=False)
+        graph, chunked = variant.trace.graph, variant.decisions.factored.graph
+        if chunked is graph:
+            return variant
+        if "outputs" not in variant.relatives:
+            if set(graph.outputs) == {graph.loss} and chunked.loss is not None:
+                graph = replace(chunked, outputs=(chunked.loss,) * len(graph.outputs))
+            batched = variant.trace.inputs.batched
+            decisions = rebind(self._plan, self._planned.decisions, graph, batched)
+            variant.relatives["outputs"] = replace(variant, decisions=decisions)
+        return variant.relatives["outputs"] or variant
+
+    def for_outputs_in_parts(
+        self, whole: Variant, batch: Batch, sizes: Sequence[Sizes]
+    ) -> Variant | None:
+        """One that gives the outputs of `whole` by micro-batch, if that can be done exactly."""
+        cut = _separated(whole)
+        if cut and not all(map(cut.holds_for, sizes)):
+            cut = _separated(self.for_outputs(batch, sizes))
+        return cut if cut and all(map(cut.holds_for, sizes)) else None
+
+    def _variant(self, batch: Batch, sizes: Sequence[Sizes], with_loss: bool) -> Variant:
+        variant = self._variants.find(batch.usable, Form.of(batch.arguments), sizes, with_loss)
+        if variant is not None:
+            return variant
+        variant = self._retracer.retrace(self._variants, batch, sizes, with_loss)
+        self._variants.add(variant)
+        if torch.is_grad_enabled():
+            self._memory.check_unfrozen(self._parameters, self._planned.trace.graph)
+        # Evaluation, and a call without labels, leave out planned ops as a matter of course.
+        is_training = self._model.training and torch.is_grad_enabled() and variant.trace.has_loss
+        note = is_training and unmatched_note(self._plan, variant.decisions)
+        if note and sum(batch.shares) > 1:  # One row has nothing to split, and needs little.
+            warn(note)
+        return variant
+
+    def _trace(self, inputs: Inputs, **options: Any) -> Trace:
+        config = self._plan.config
+        options |= {"precision": config.train.precision, "on_cuda": not config.cluster.is_cpu}
+        self.is_tracing, wants_grad = True, torch.is_grad_enabled()
+        try:
+            # The trace may serve later calls that train, so it must know what is differentiable.
+            with torch.inference_mode(False), torch.set_grad_enabled(wants_grad):
+                return trace(self._model, inputs, with_reads=True, **options)
+        finally:
+            self.is_tracing = False
+
+
+def _separated(variant: Variant) -> Variant | None:
+    if "parts" not in variant.relatives:
+        factored = for_micro_batches(variant.decisions.factored)
+        decisions = factored and replace(variant.decisions, factored=factored)
+        variant.relatives["parts"] = replace(variant, decisions=decisions) if decisions else None
+    return variant.relatives["parts"]

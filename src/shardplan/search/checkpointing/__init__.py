@@ -1,0 +1,1 @@
+"""Recomputation by rule: the usual policies, and nested checkpoints."""

@@ -1,0 +1,231 @@
+"""Runs the steps of the search in order, and keeps the best plan of all.
+
+1. Hand recipes are tuned. They are the baselines, and the plans to beat.
+2. The solver searches without a pipeline, and then in the most promising pipelines.
+3. The best plan gets nested checkpoints, if it is short of memory.
+4. If it still is, all this is repeated with a chunked loss.
+"""
+
+import math
+from typing import Literal
+
+from shardplan.cost.segment import segment_cost
+from shardplan.errors import InputError
+from shardplan.program.chunking import useful_chunks
+from shardplan.search import constants
+from shardplan.search.best_first import Search
+from shardplan.search.bounds.step_time import Bounds
+from shardplan.search.checkpointing.nesting import nested
+from shardplan.search.cuts import UncuttableError
+from shardplan.search.meshes import meshes, refinements
+from shardplan.search.pins import ImpossiblePinError, Pins
+from shardplan.search.problem import Best, Evaluated, Problem, Progress
+from shardplan.search.recipes.baselines import allowed_candidates, baseline_candidates
+from shardplan.search.recipes.candidates import Candidate, stage_counts
+from shardplan.search.recipes.tuning import Tuned, best_of, ranked_pipelines
+
+SpanTime = Literal["compute_s", "recompute_s", "host_wait_s"]
+
+
+class Driver:
+    def __init__(self, problem: Problem, pins: Pins, progress: Progress) -> None:
+        self._plain, self._pins, self._progress = problem, pins, progress
+        self.best = Best()
+        self.bound = math.inf
+        self.exhausted = False
+        """Whether the effort limit cut some search short."""
+        self.notes: list[str] = []
+        self.baselines: dict[str, Tuned] = {}
+        self._pipelines_that_fit: list[Candidate] = []
+        """The best with a plain loss, which are the ones to try with a chunked loss."""
+
+    def compare_with_recipes(self) -> None:
+        self._progress("Pricing hand recipes")
+        has_one_device = self._plain.config.cluster.devices == 1
+        for name, candidates in baseline_candidates(self._plain).items():
+            if has_one_device and name != "DDP":
+                continue
+            if tuned := best_of(self._plain, candidates):
+                self.baselines[name] = tuned
+
+    def search(self) -> None:
+        first, with_chunked_loss = loss_problems(self._plain)
+        self._search(first)
+        if with_chunked_loss and self._lacks_memory():
+            self._search(with_chunked_loss)
+
+    def _search(self, problem: Problem) -> None:
+        counts = stage_counts(problem)
+        search = Search(problem, self._pins, self._progress)
+        if self.best.fits:
+            search.best.offer(self.best.plan)
+        seeds = self._seeds(problem) if 1 in counts else []
+        if 1 in counts:
+            self._without_pipeline(problem, search, seeds)
+            self._take(problem, search, seeds)
+        if pipeline_counts := [count for count in counts if count > 1]:
+            search = Search(problem, self._pins, self._progress)
+            try:
+                self._with_pipelines(problem, search, pipeline_counts)
+            except UncuttableError as refusal:
+                if 1 not in counts:
+                    raise
+                self.notes = [f"Pipelines were not searched. {refusal}"]
+            self._take(problem, search, [])
+
+    def _take(self, problem: Problem, search: Search, seeds: list[Evaluated]) -> None:
+        self.bound = min(self.bound, search.bound)
+        self.exhausted |= search.exhausted
+        found = search.best.plan
+        if found is None or found is self.best.plan:
+            return
+        if self.best.offer(found) or found.decisions.pipeline_stages == 1:
+            self._nest(problem, search, found)
+        # A flat plan may have bought its memory with slow layouts, which nesting can spare.
+        rivals = sorted(filter(_lacks_only_activations, seeds), key=lambda seed: seed.seconds)
+        for seed in rivals[: constants.RECIPES_NESTED]:
+            if self.best.fits and _least_nested_s(seed) < self.best.to_beat:
+                self._nest(problem, search, seed)
+
+    def _seeds(self, problem: Problem) -> list[Evaluated]:
+        """The hand recipes without a pipeline that obey the config."""
+        search = problem.config.search
+        if problem.config.recipe or self._pins:
+            return []
+        seeds = []
+        if problem is self._plain or search.loss_chunks in (None, "auto"):
+            seeds = [each.evaluated for each in self.baselines.values()]
+            seeds = [each for each in seeds if each.decisions.pipeline_stages == 1]
+        if search.mesh:
+            seeds = [each for each in seeds if each.decisions.mesh == tuple(search.mesh)]
+            if on_mesh := best_of(problem, allowed_candidates(problem, [1])):
+                seeds.insert(0, on_mesh.evaluated)
+        return seeds
+
+    def _without_pipeline(self, problem: Problem, search: Search, seeds: list[Evaluated]) -> None:
+        config = problem.config
+        if config.recipe:
+            _search_recipe(problem, search)
+            return
+        for seed in seeds:
+            search.best.offer(seed)
+        search.over_meshes(meshes(config))
+        best = search.best.plan
+        if config.search.mesh or self._pins or not search.can_afford_three_axes:
+            return
+        if best and best.decisions.pipeline_stages == 1 and _waits_for_network(best):
+            search.over_meshes(refinements(best.decisions.mesh, config.cluster.devices_per_node))
+
+    def _with_pipelines(self, problem: Problem, search: Search, counts: list[int]) -> None:
+        self._progress("Searching pipelines")
+        candidates = self._pipelines_that_fit or allowed_candidates(problem, counts)
+        ranked = ranked_pipelines(problem, candidates)
+        kept = ranked[: constants.PIPELINES_KEPT]
+        self._pipelines_that_fit = [each.candidate for each in kept if each.evaluated.fits]
+        if problem is self._plain:
+            self.baselines["Pipeline"] = ranked[0]
+        if not self._pins:
+            search.best.offer(ranked[0].evaluated)
+        # Recipes that differ only in their layouts have the same space.
+        by_space: dict[object, Evaluated] = {}
+        for recipe, candidate, *_ in ranked:
+            by_space.setdefault(
+                (candidate.mesh, candidate.micro_batches, candidate.pipeline), recipe
+            )
+        refusal, solves_left = None, constants.PIPELINES_SOLVED if problem is self._plain else 1
+        for recipe in by_space.values():
+            to_beat = min(self.best.to_beat, search.best.to_beat)
+            is_far = recipe.fits and recipe.seconds > to_beat * constants.PIPELINE_NEAR_ENOUGH
+            if is_far or not solves_left:
+                break
+            try:
+                search.over_stages(recipe.decisions)
+                solves_left -= 1
+            except ImpossiblePinError as error:
+                refusal = error
+        if refusal and self.best.plan is None and search.best.plan is None:
+            raise refusal
+
+    def _nest(self, problem: Problem, search: Search, flat: Evaluated) -> None:
+        pays = _share(flat, "recompute_s") + _share(flat, "host_wait_s") > constants.WORTH_A_SEARCH
+        if problem.config.search.recompute != "auto" or (flat.fits and not pays):
+            return
+        self._progress("Nesting checkpoints")
+        found = nested(problem, flat)
+        if flat.fits and found.seconds > flat.seconds * (1 - constants.TOLERANCE):
+            return
+        self.best.offer(found)
+        if found.fits and found.seconds < self.bound:
+            # The flat search's bound does not hold for nested plans. One without memory does.
+            decisions = flat.decisions
+            space = search.space(decisions.mesh, decisions.micro_batches)
+            self.bound = Bounds(space, math.inf).seconds / decisions.pipeline_stages
+
+    def _lacks_memory(self) -> bool:
+        best, limit = self.best.plan, self._plain.config.cluster.memory_limit
+        if best is None or not best.fits:
+            return True
+        if best.peak <= constants.NEARLY_FULL * limit:
+            return False
+        has_large_loss = _loss_bytes(self._plain, best) > constants.LARGE_LOSS * limit
+        return has_large_loss and _share(best, "compute_s") < 1 - constants.WORTH_A_SEARCH
+
+
+def loss_problems(problem: Problem) -> tuple[Problem, Problem | None]:
+    """The problem to search, and one with a chunked loss to try if memory is short."""
+    config, asked = problem.config, problem.config.search.loss_chunks
+    if asked == 1 or (asked is None and (config.recipe or config.search.recompute == "none")):
+        return problem, None
+    if not isinstance(asked, int):
+        chunks = useful_chunks(problem.graph)
+        return problem, problem.with_chunks(chunks) if chunks > 1 else None
+    if (chunked := problem.with_chunks(asked)) is None:
+        raise InputError(
+            f"search.loss_chunks = {asked}: the loss is not a plain cross-entropy of a linear "
+            "head's logits, or something else reads them too, such as label smoothing. Remove it."
+        )
+    return chunked, None
+
+
+def _loss_bytes(problem: Problem, evaluated: Evaluated) -> int:
+    """What the last segment would allocate in forward, were the step one micro-batch."""
+    decisions = evaluated.decisions
+    cost_model = problem.cost_model(decisions.mesh, decisions.micro_batches)
+    last = segment_cost(evaluated.simulation.program.segments[-1].body, cost_model)
+    return last.forward_peak * decisions.micro_batches
+
+
+def _lacks_only_activations(evaluated: Evaluated) -> bool:
+    rest = evaluated.peak - evaluated.simulation.peak.memory["activations"]
+    return not evaluated.fits and rest < evaluated.limit
+
+
+def _share(evaluated: Evaluated, part: SpanTime) -> float:
+    spans = evaluated.simulation.spans
+    return float(sum(getattr(span, part) * span.repeats for span in spans)) / evaluated.seconds
+
+
+def _least_nested_s(evaluated: Evaluated) -> float:
+    """Roughly: nesting runs the forward pass once more, which is a third of the computation."""
+    return evaluated.seconds * (
+        1 - _share(evaluated, "recompute_s") + _share(evaluated, "compute_s") / 3
+    )
+
+
+def _waits_for_network(evaluated: Evaluated) -> bool:
+    busy = _share(evaluated, "compute_s") + _share(evaluated, "recompute_s")
+    return evaluated.fits and busy < 1 - constants.WORTH_A_SEARCH
+
+
+def _search_recipe(problem: Problem, search: Search) -> None:
+    candidates = allowed_candidates(problem, [1])
+    layouts = [candidate.decisions(problem) for candidate in candidates]
+    tp = candidates[0].recipe.tp
+    if tp > 1 and not any(each.layout.axes for each in layouts[0].parameters.values()):
+        raise InputError(
+            f"recipe.tp = {tp} splits no weight of this model: none has a dim that its op can "
+            "share among that many ranks. Use a smaller tp."
+        )
+    if tuned := best_of(problem, candidates):
+        search.best.offer(tuned.evaluated)
+    search.over_policies(layouts)

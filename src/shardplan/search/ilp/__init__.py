@@ -1,0 +1,1 @@
+"""The integer linear program of one space, and the solvers that it is handed to."""

@@ -1,0 +1,1 @@
+"""Hand recipes: which are tried, how each becomes decisions, and how it is tuned."""

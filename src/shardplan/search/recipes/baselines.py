@@ -1,0 +1,150 @@
+"""The recipes that a person would try by hand. They seed the search, and are its baselines."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from shardplan.config.model import Recipe
+from shardplan.config.values import MAX_MESH_AXES
+from shardplan.errors import InputError
+from shardplan.ir.sizes import evaluate
+from shardplan.search import constants
+from shardplan.search.cuts import UncuttableError
+from shardplan.search.problem import Problem, divisors
+from shardplan.search.recipes.candidates import Candidate, candidates_of
+from shardplan.search.recipes.suitability import why_unsuited
+from shardplan.sharding.layout import Mesh, real_axes
+from shardplan.sharding.registry import has_trait
+
+Keys = dict[str, int]
+"""Those of a `[recipe]`. By default `dp_shard` takes the ranks that are left."""
+
+
+def baseline_candidates(problem: Problem) -> dict[str, list[Candidate]]:
+    """Under the name of each baseline that has no pipeline."""
+    devices = problem.config.cluster.devices
+    return {
+        name: _candidates(problem, _suitable(problem, options, devices))
+        for name, options in _families(problem, devices).items()
+    }
+
+
+def allowed_candidates(problem: Problem, stage_counts: Iterable[int]) -> list[Candidate]:
+    """Those with these pipeline degrees that keep to the config's recipe or mesh."""
+    config, recipes = problem.config, list[tuple[Recipe, Mesh]]()
+    if config.recipe:
+        if reason := why_unsuited(problem, config.recipe):
+            raise InputError(reason)
+        return candidates_of(problem, config.recipe, tuple(config.recipe.mesh_shape))
+    for stages in sorted(stage_counts, reverse=True):
+        devices = config.cluster.devices // stages
+        if config.search.mesh:
+            in_a_stage = _on_mesh(tuple(config.search.mesh))
+        else:
+            in_a_stage = _suitable(problem, _inside_a_stage(problem, devices), devices)
+        for recipe, mesh in in_a_stage:
+            for virtual in constants.VIRTUAL_STAGES if stages > 1 else [1]:
+                pipelined = recipe.model_copy(update={"pp": stages, "virtual_stages": virtual})
+                recipes.append((pipelined, mesh))
+    return _candidates(problem, recipes)
+
+
+def _candidates(problem: Problem, recipes: Iterable[tuple[Recipe, Mesh]]) -> list[Candidate]:
+    """If the model can be cut for none, this raises the reason against the simplest pipeline."""
+    found, refusal = [], None
+    for recipe, mesh in recipes:
+        try:
+            found += candidates_of(problem, recipe, mesh)
+        except UncuttableError as error:
+            if recipe.virtual_stages == 1:
+                refusal = error
+    if refusal and not found:
+        raise refusal
+    return found
+
+
+def _families(problem: Problem, devices: int) -> dict[str, list[Keys]]:
+    config, node = problem.config, problem.config.cluster.devices_per_node
+    widths = [n for n in divisors(devices) if node % n == 0 or n == 2 * node]
+    # Past two nodes, tensor parallelism is a last resort for a batch smaller than the cluster.
+    widths.append(devices // math.gcd(devices, config.batch.global_size))
+    widths = [n for n in dict.fromkeys(widths) if n > 1]
+    groups = [n for n in divisors(devices)[1:-1] if n % node == 0 or devices <= node]
+    return {
+        "DDP": [{"dp_replicate": devices, "zero_stage": 1}],
+        "ZeRO-1": [{"zero_stage": 1}],
+        "FSDP": [{}],
+        "HSDP": [{"dp_replicate": devices // n} for n in groups],
+        "FSDP x TP": [{"tp": n} for n in widths],
+        "FSDP x TP + SP": [{"tp": n, "sequence_parallel": True} for n in widths],
+        **_with_context(problem, devices),
+        **_with_experts(problem, devices),
+    }
+
+
+def _inside_a_stage(problem: Problem, devices: int) -> Iterator[Keys]:
+    """As Megatron users do it: tensor parallelism stays in a node, and has sequence parallelism."""
+    widths = divisors(math.gcd(devices, problem.config.cluster.devices_per_node))
+    options: list[Keys] = [{"tp": n, "sequence_parallel": n > 1} for n in widths]
+    for family in (_with_context(problem, devices) | _with_experts(problem, devices)).values():
+        options += family
+    for keys in options:
+        yield keys | {"zero_stage": 1}
+        if keys.get("tp", 1) < devices:
+            yield keys | {"zero_stage": 3}
+
+
+def _with_context(problem: Problem, devices: int) -> dict[str, list[Keys]]:
+    """Context parallelism can win only where a sample is long, and costs planning time."""
+    config, node = problem.config, problem.config.cluster.devices_per_node
+    if (config.batch.seq_len or 0) < constants.LONG_SEQUENCE:
+        return {}
+    needed = devices // math.gcd(devices, config.batch.global_size)
+    sharing = [n for n in divisors(devices) if n > 1 and n % needed == 0][:2]
+    return {
+        "FSDP x CP": [{"cp": n} for n in sharing],
+        "FSDP x CP x TP + SP": [
+            {"cp": n // tp, "tp": tp, "sequence_parallel": True}
+            for n in sharing
+            for tp in divisors(math.gcd(n, node))[1:]
+            if tp < n
+        ],
+    }
+
+
+def _with_experts(problem: Problem, devices: int) -> dict[str, list[Keys]]:
+    layers = {node.op for node in problem.graph.nodes if has_trait(node.op, "experts")}
+    most = math.gcd(devices, *(evaluate(op.shape("up")[0], {}) for op in layers))
+    if not layers or most == 1:
+        return {}
+    inside = math.gcd(most, problem.config.cluster.devices_per_node)
+    sizes = [n for n in dict.fromkeys([inside, most]) if n > 1]
+    return {
+        "FSDP x EP": [{"ep": n} for n in sizes],
+        "FSDP x TP + SP x EP": [
+            {"ep": n, "tp": inside, "sequence_parallel": True} for n in sizes if inside > 1
+        ],
+    }
+
+
+def _suitable(
+    problem: Problem, options: Iterable[Keys], devices: int
+) -> Iterator[tuple[Recipe, Mesh]]:
+    for keys in options:
+        taken = math.prod(keys.get(name, 1) for name in ("dp_replicate", "cp", "tp"))
+        recipe = Recipe.model_validate({**keys, "dp_shard": devices // taken})
+        if len(recipe.axes) <= MAX_MESH_AXES and not why_unsuited(problem, recipe):
+            yield recipe, tuple(recipe.mesh_shape)
+
+
+def _on_mesh(mesh: Mesh) -> Iterator[tuple[Recipe, Mesh]]:
+    """The innermost axis may be `tp`. Of the others, the outer replicate and the inner shard."""
+    sizes = [mesh[axis] for axis in real_axes(mesh)]
+    for tp in (1, *sizes[-1:]):
+        data = sizes[:-1] if tp > 1 else sizes
+        for first in range(len(data) + 1):
+            keys = {"dp_replicate": math.prod(data[:first]), "dp_shard": math.prod(data[first:])}
+            for zero_stage in (3, 1) if data[first:] else (1,):
+                recipe = Recipe.model_validate({**keys, "tp": tp, "zero_stage": zero_stage})
+                yield recipe, mesh
+                if tp > 1:
+                    yield recipe.model_copy(update={"sequence_parallel": True}), mesh

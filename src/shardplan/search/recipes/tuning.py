@@ -1,0 +1,209 @@
+"""Finds a hand recipe's best micro-batch count and activation checkpointing, by simulation."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from shardplan.errors import InputError
+from shardplan.program.decisions import Decisions, Place
+from shardplan.search import constants
+from shardplan.search.checkpointing.policies import recomputed_by_block, with_recomputed
+from shardplan.search.cuts import balanced
+from shardplan.search.problem import Best, Evaluated, Problem
+from shardplan.search.recipes.candidates import Candidate
+from shardplan.search.recipes.screening import RoughEstimates
+
+
+class Checkpointing(NamedTuple):
+    policy: str
+    blocks: tuple[int, ...] | None = None
+    """For each pipeline stage, how many of its first blocks follow the policy. None is all."""
+
+
+class Tuned(NamedTuple):
+    evaluated: Evaluated
+    candidate: Candidate
+    checkpointing: Checkpointing
+    blocks_in_all: int
+
+    def describe(self) -> str:
+        recipe, (policy, blocks) = self.candidate.recipe, self.checkpointing
+        parts = [f"{key}={getattr(recipe, key)}" for key in _DESCRIBED if getattr(recipe, key) > 1]
+        if recipe.pp > 1:
+            parts.append(f"zero_stage={recipe.zero_stage}")
+        if blocks is not None:
+            policy += f" on {sum(blocks)} of {self.blocks_in_all} blocks"
+        parts += [f"micro_batches={self.candidate.micro_batches}", f"recompute={policy}"]
+        return ", ".join(parts)
+
+
+_DESCRIBED = "pp", "virtual_stages", "dp_replicate", "dp_shard", "cp", "tp", "ep"
+
+
+def best_of(problem: Problem, candidates: Iterable[Candidate]) -> Tuned | None:
+    """Without a pipeline, recomputation and smaller micro-batches never save time. So a recipe
+    without them bounds all its variants, and the most promising recipes are tuned first."""
+    best = _BestTuned()
+    recipes = [
+        [Tuner(problem, candidate, best) for candidate in alike]
+        for _, alike in groupby(candidates, key=lambda each: (each.recipe, each.mesh))
+    ]
+    for tuners in sorted(recipes, key=lambda tuners: tuners[0].plain().seconds):
+        _tune_micro_batches(tuners, best)
+    return best.tuned
+
+
+def ranked_pipelines(problem: Problem, candidates: Sequence[Candidate]) -> list[Tuned]:
+    """More micro-batches shrink a pipeline's bubble, so no candidate bounds another. A rough
+    estimate picks the few that are tuned. The best comes first."""
+    if len(candidates) > constants.PIPELINES_SIMULATED:
+        in_order = sorted(candidates, key=RoughEstimates(problem).sort_key)
+        candidates = in_order[: constants.PIPELINES_SIMULATED]
+    found, overall = list[Tuned](), Best()
+    for candidate in candidates:
+        best = _BestTuned(rival_s=overall.to_beat)
+        try:
+            _tune_micro_batches([Tuner(problem, candidate, best)], best)
+        except InputError:
+            if candidate is candidates[-1] and not found:
+                raise
+        if best.tuned:
+            found.append(best.tuned)
+            overall.offer(best.plan)
+    return sorted(found, key=lambda tuned: tuned.evaluated.sort_key)
+
+
+class _BestTuned(Best):
+    tuned: Tuned | None = None
+
+
+def _tune_micro_batches(tuners: Sequence["Tuner"], best: _BestTuned) -> None:
+    """`tuners` are one recipe's, by rising micro-batch count."""
+    too_large = []
+    for tuner in tuners:
+        to_beat = best.to_beat
+        tuner.offer(tuner.least)
+        if tuner.plain().fits or tuner.plain().seconds >= to_beat:
+            break
+        too_large.append(tuner)
+        # One micro-batch may need least of all, since it holds no gradients in forward.
+        if len(too_large) == 2 and not tuners[-1].can_fit():
+            too_large.pop()
+            break
+    is_hopeless = False
+    for tuner in reversed(too_large):
+        if tuner.plain().seconds < best.to_beat and (tuner is tuners[0] or not is_hopeless):
+            is_hopeless |= not tuner.tune_checkpointing()
+
+
+class Tuner:
+    """Simulates one candidate under several kinds of checkpointing, and offers each to `best`."""
+
+    def __init__(self, problem: Problem, candidate: Candidate, best: _BestTuned) -> None:
+        self._problem, self._candidate, self._best = problem, candidate, best
+        self._is_free = problem.config.search.recompute == "auto"
+        self.least = Checkpointing("none" if self._is_free else problem.config.search.recompute)
+        """No more than the config demands."""
+        self._evaluated: dict[Checkpointing, Evaluated] = {}
+        self._blocks: list[list[list[Place]]] = []
+
+    def plain(self) -> Evaluated:
+        return self._evaluate(self.least)
+
+    def offer(self, checkpointing: Checkpointing) -> Evaluated:
+        evaluated = self._evaluate(checkpointing)
+        if self._best.offer(evaluated):
+            count = sum(map(len, self._blocks))
+            self._best.tuned = Tuned(evaluated, self._candidate, checkpointing, count)
+        return evaluated
+
+    def can_fit(self) -> bool:
+        return self.offer(self.least).fits or (self._is_free and self.offer(_FULL).fits)
+
+    def tune_checkpointing(self) -> bool:
+        """Tries it selectively, and fully on the fewest blocks. Returns whether any can fit."""
+        if not self._is_free or not self.offer(_FULL).fits:
+            return False
+        self.offer(Checkpointing("selective"))
+        sizes = list(map(len, self._blocks_by_stage()))
+        too_large = self._evaluate(Checkpointing("full", (0,) * len(sizes)))
+        searches = [
+            _FewestBlocks(size, too_large.on_stages([stage])) for stage, size in enumerate(sizes)
+        ]
+        # Stages do not share memory, so one simulation serves the searches of all.
+        while any(each.is_open for each in searches) and too_large.seconds < self._best.to_beat:
+            trial = self.offer(Checkpointing("full", tuple(each.guess for each in searches)))
+            open_stages = [stage for stage, each in enumerate(searches) if each.is_open]
+            fitted = [searches[stage].learn(trial.on_stages([stage])) for stage in open_stages]
+            if not any(fitted):
+                too_large = trial
+        if (enough := [each.enough for each in searches]) != sizes:
+            self.offer(Checkpointing("full", tuple(enough)))
+        return True
+
+    def _evaluate(self, checkpointing: Checkpointing) -> Evaluated:
+        policy, counts = checkpointing
+        if counts == (0,):
+            return self._evaluate(Checkpointing("none"))
+        if checkpointing not in self._evaluated:
+            decisions = self._whole(policy) if counts is None else self._in_part(counts)
+            self._evaluated[checkpointing] = self._problem.evaluate(decisions)
+        return self._evaluated[checkpointing]
+
+    def _whole(self, policy: str) -> Decisions:
+        problem, candidate = self._problem, self._candidate
+        cost_model = problem.cost_model(candidate.mesh, candidate.micro_batches)
+        decisions = candidate.decisions(problem)
+        blocks = recomputed_by_block(decisions, cost_model, policy)
+        return balanced(with_recomputed(decisions, blocks.values()), cost_model, candidate.pipeline)
+
+    def _in_part(self, counts: tuple[int, ...]) -> Decisions:
+        """It keeps the cuts of full checkpointing."""
+        pairs = zip(self._blocks_by_stage(), counts, strict=True)
+        chosen = [block for blocks, count in pairs for block in blocks[:count]]
+        return with_recomputed(self._evaluate(_FULL).decisions, chosen)
+
+    def _blocks_by_stage(self) -> list[list[list[Place]]]:
+        if not self._blocks:
+            program = self._evaluate(_FULL).simulation.program
+            cost_model = self._problem.cost_model(*self._candidate[1:])
+            blocks = recomputed_by_block(program.decisions, cost_model, "full")
+            for stage in range(self._candidate.recipe.pp):
+                self._blocks.append([blocks[k] for k in program.segments_on(stage) if k in blocks])
+        return self._blocks
+
+
+_FULL = Checkpointing("full")
+
+
+class _FewestBlocks:
+    """Looks for the fewest blocks that one pipeline stage must checkpoint in order to fit."""
+
+    def __init__(self, blocks: int, with_none: Evaluated) -> None:
+        self._blocks, self._too_few, self._peak_with_too_few = blocks, 0, with_none.peak
+        self.enough = 0 if with_none.fits else blocks
+        self._guess = 1
+
+    @property
+    def is_open(self) -> bool:
+        return self.enough - self._too_few > 1
+
+    @property
+    def guess(self) -> int:
+        return self._guess if self.is_open else self.enough
+
+    def learn(self, trial: Evaluated) -> bool:
+        """From the simulation of `guess`. Returns whether that fitted."""
+        tried = self._guess
+        if trial.fits:
+            is_surprise = self.enough < self._blocks
+            self.enough = tried
+            self._guess = (self._too_few + tried) // 2 if is_surprise else tried - 1
+            return True
+        # Like blocks save the same, so the next guess is usually right.
+        saving = (self._peak_with_too_few - trial.peak) / (tried - self._too_few)
+        more = trial.excess / saving if saving > 0 else (self.enough - tried) / 2
+        self._too_few, self._peak_with_too_few = tried, trial.peak
+        self._guess = min(tried + math.ceil(more), self.enough - 1)
+        return False
