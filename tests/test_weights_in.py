@@ -40,8 +40,8 @@ from zoo import zoo_source
 
 from shardplan.checkpoint.lazy import whole_part
 from shardplan.checkpoint.pretrained import Pretrained
-from shardplan.compat.pinned import pinned_to_fp32
 from shardplan.hf.adapters import check_meta_adapters
+from shardplan.hf.fp32_tensors import pinned_to_fp32
 
 
 @pytest.fixture(scope="module")

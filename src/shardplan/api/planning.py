@@ -12,7 +12,7 @@ from shardplan.plan import Plan, read_plan
 from shardplan.plan.model import Source
 from shardplan.search.planner import solve
 from shardplan.search.problem import Problem, Progress
-from shardplan.trace.cache import Entry, TraceCache
+from shardplan.trace.cache import CachedTrace, TraceCache
 
 if TYPE_CHECKING:
     from torch import nn
@@ -32,7 +32,7 @@ def recorded_source(source: Source, loaded: LoadedConfig) -> Source:
 
 
 @contextmanager
-def cached_trace(loaded: LoadedConfig, progress: Progress) -> Iterator[Entry]:
+def cached_trace(loaded: LoadedConfig, progress: Progress) -> Iterator[CachedTrace]:
     """The trace is stored afterwards, with the op profiles that were measured meanwhile."""
     cache = TraceCache(loaded.config, loaded.directory)
     cached = cache.read()
@@ -56,14 +56,14 @@ def trace_config(loaded: LoadedConfig, progress: Progress) -> Problem:
     return Problem(loaded.config, entry.trace, entry.aliases)
 
 
-def _trace(loaded: LoadedConfig, progress: Progress) -> Entry:
+def _trace(loaded: LoadedConfig, progress: Progress) -> CachedTrace:
     progress("Building the model without weights")
     from shardplan.models import ModelSource
 
     source = ModelSource(loaded.config, loaded.directory)
     model = source.build_meta()
     progress("Tracing")
-    return Entry(source.trace(model), first_names(model))
+    return CachedTrace(source.trace(model), first_names(model))
 
 
 def first_names(model: "nn.Module") -> dict[str, str]:

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardplan.building import seeded
 from shardplan.compat.torch_private import TorchDispatchMode, own_tensors, schema, write_count
 from shardplan.errors import InputError
-from shardplan.hf.adapters import adapter_of, base_of, plain_name
-from shardplan.models.building import seeded
+from shardplan.hf.adapters import adapter_initializer, adapter_of, base_of, plain_name
+from shardplan.hf.pretrained_models import is_pretrained_model
 from shardplan.trace.trees import tree_leaves
 
 Rule = Callable[[], object]
@@ -41,7 +42,10 @@ class Initializer:
         """
         lineage = self._lineage(name)
         # transformers builds meta models uninitialised, and promises that its rules are complete.
-        if not any(map(_is_transformers, lineage)) and self._repeated[name] < self._written[name]:
+        if (
+            not any(map(is_pretrained_model, lineage))
+            and self._repeated[name] < self._written[name]
+        ):
             raise InputError(
                 f"A constructor initialises {name} in a way that no reset_parameters() repeats, "
                 f"and the meta device kept no values. {_FIX}"
@@ -62,7 +66,7 @@ class Initializer:
         with tensors_hidden(self._model), torch.no_grad(), seeded(0):
             tensors = dict(_named_tensors(self._model))
             for name in tensors:
-                if not any(map(_is_transformers, lineage := self._lineage(name))):
+                if not any(map(is_pretrained_model, lineage := self._lineage(name))):
                     for rule in self._attempts(name, lineage)[-1]:
                         rules[(rule.func, rule.args) if isinstance(rule, partial) else rule] = rule
             for rule in rules.values():
@@ -77,7 +81,7 @@ class Initializer:
     def _attempts(self, name: str, lineage: Sequence[nn.Module]) -> list[list[Rule]]:
         """Lists of rules to try, in the order in which a constructor would run them."""
         if found := adapter_of(self._model, name):
-            return [[*_own_rules(lineage[-1]), self._adapter_rule(name, *found)]]
+            return [[*_own_rules(lineage[-1]), adapter_initializer(self._model, name, *found)]]
         roots = [i for i, module in enumerate(lineage) if hasattr(type(module), "_init_weights")]
         outer = [rule for m in lineage[: min(roots, default=None)][::-1] for rule in _own_rules(m)]
         if not roots:
@@ -90,18 +94,9 @@ class Initializer:
                 visits.append(partial(root._init_weights, lineage[index]))
         complete = [*inner, *visits, *outer]
         # The modules' own rules are mostly overwritten, so they are worth skipping.
-        return [[*visits, *outer], complete] if _is_transformers(lineage[roots[0]]) else [complete]
-
-    def _adapter_rule(self, name: str, layer: Any, adapter: str) -> Rule:
-        configs = (vars(module).get("peft_config", {}) for module in self._model.modules())
-        config = next((each[adapter] for each in configs if adapter in each), None)
-        method = getattr(config, "init_lora_weights", None)
-        if method not in (True, False, "gaussian") or not hasattr(layer, "reset_lora_parameters"):
-            raise InputError(
-                f"The adapter weight {name} cannot be initialised on a meta model: only LoRA with "
-                'init_lora_weights True, False or "gaussian" can. Build it with real tensors.'
-            )
-        return partial(layer.reset_lora_parameters, adapter, method)
+        return (
+            [[*visits, *outer], complete] if is_pretrained_model(lineage[roots[0]]) else [complete]
+        )
 
     def _run(
         self,
@@ -163,7 +158,7 @@ class _MetaWritesSkipped(TorchDispatchMode):
 @contextmanager
 def tensors_hidden(model: nn.Module) -> Iterator[None]:
     """Puts new meta tensors in place of the model's own, which initialisers must not change."""
-    stand_ins: dict[int, Tensor] = {}
+    fakes: dict[int, Tensor] = {}
     with _tables_restored(list(model.modules())):
         for module in model.modules():
             for table in own_tensors(module):
@@ -172,7 +167,7 @@ def tensors_hidden(model: nn.Module) -> Iterator[None]:
                         meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                         if isinstance(tensor, nn.Parameter):
                             meta = nn.Parameter(meta, tensor.requires_grad)
-                        table[key] = stand_ins.setdefault(id(tensor), meta)
+                        table[key] = fakes.setdefault(id(tensor), meta)
         yield
 
 
@@ -191,12 +186,8 @@ def _tables_restored(modules: Sequence[nn.Module]) -> Iterator[None]:
         yield
 
 
-def _is_transformers(module: nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
-
-
 def _own_rules(module: nn.Module) -> list[Rule]:
-    names = _METHODS[:2] if _is_transformers(module) else (*_METHODS, "_init_weights")
+    names = _METHODS[:2] if is_pretrained_model(module) else (*_METHODS, "_init_weights")
     methods = [getattr(module, name) for name in names if hasattr(type(module), name)]
     return [method for method in methods if _accepts(method)][:1]
 

@@ -15,9 +15,9 @@ from shardplan.checkpoint.downloads import local_weights
 from shardplan.checkpoint.initialize import Initializer, tensors_hidden
 from shardplan.checkpoint.lazy import part_shape
 from shardplan.checkpoint.pretrained import Pretrained
-from shardplan.compat.pinned import pinned_to_fp32
 from shardplan.errors import InputError
 from shardplan.hf.adapters import check_meta_adapters
+from shardplan.hf.fp32_tensors import pinned_to_fp32
 from shardplan.hf.meta_models import forget_loaded_values, loaded_value
 from shardplan.runtime.distributed.agreement import first_disagreement, gathered, together
 from shardplan.runtime.distributed.ranks import Ranks
@@ -27,7 +27,7 @@ from shardplan.runtime.tensors.sharded_tensor import sharded_parameter
 from shardplan.runtime.tensors.shards import note_tied_weights
 from shardplan.runtime.tensors.state_dicts import guard_state_dicts
 from shardplan.sharding.layout import Axes
-from shardplan.trace.stand_ins import stored_dtype
+from shardplan.trace.fake_weights import stored_dtype
 
 Stored = Mapping[str, tuple[Axes, ...]]
 Places = list[tuple[nn.Module, str]]
@@ -38,24 +38,24 @@ class Absent:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
-        self._stand_ins: list[tuple[Places, nn.Parameter]] = []
+        self._fakes: list[tuple[Places, nn.Parameter]] = []
 
     def remove(self, names: Collection[str], places: Places) -> None:
         original = getattr(*places[0])
-        stand_in = nn.Parameter(torch.empty_like(original, device="meta"), original.requires_grad)
+        fake = nn.Parameter(torch.empty_like(original, device="meta"), original.requires_grad)
         self.names.update(names)
-        self._stand_ins.append((places, stand_in))
+        self._fakes.append((places, fake))
         note_replacement(original)
         _assign(places, None)
 
     @contextmanager
     def on_meta(self) -> Iterator[None]:
-        for places, stand_in in self._stand_ins:
-            _assign(places, stand_in)
+        for places, fake in self._fakes:
+            _assign(places, fake)
         try:
             yield
         finally:
-            for places, _ in self._stand_ins:
+            for places, _ in self._fakes:
                 _assign(places, None)
 
 

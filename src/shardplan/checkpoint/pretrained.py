@@ -1,12 +1,8 @@
 """Finds a model's tensors among pretrained weights, under the names that they were saved with."""
 
-import copy
-import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,40 +13,11 @@ from shardplan.checkpoint import rearranging
 from shardplan.checkpoint.lazy import InMemory, LazyTensor, Part, with_span
 from shardplan.checkpoint.tensor_files import find_tensors
 from shardplan.errors import InputError
-from shardplan.hf import pretrained_models
 from shardplan.hf.adapters import adapter_of, base_of, plain_name
 from shardplan.hf.meta_models import resizing_of
+from shardplan.hf.saved_names import Conversion, by_model_name, is_ignored
 
 _ROWS_AT_ONCE = 1024
-
-
-@dataclass
-class Conversion:
-    """Saved tensors that transformers joins or splits on loading, such as a layer's experts."""
-
-    converter: Any
-    model: Any
-    first_name: str
-    sources: dict[str, LazyTensor] = field(default_factory=dict)
-    patterns: dict[str, str] = field(default_factory=dict)
-
-    def result(self, name: str) -> LazyTensor:
-        if self._recipes is not None:
-            return rearranging.Rearranged(self._recipes[name], self.sources)
-        # It computes new values, so it needs all of the old ones.
-        whole = {key: source.read() for key, source in self.sources.items()}
-        return InMemory(self._convert(whole)[name])
-
-    @cached_property
-    def _recipes(self) -> dict[str, rearranging.Recipe] | None:
-        return rearranging.record(self._convert, self.sources)
-
-    def _convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        converter = copy.deepcopy(self.converter)
-        for key, tensor in tensors.items():
-            converter.add_tensor(self.first_name, key, self.patterns[key], tensor)
-        made = converter.convert(self.first_name, model=self.model, config=self.model.config)
-        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
 
 class Pretrained:
@@ -71,8 +38,9 @@ class Pretrained:
         self._wanted = {self._plain(name): True for name in self._persistent}
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._resizing = resizing_of(self._base)
-        stored = find_tensors(location or Path(weights), weights)
-        self._found = _by_model_name(stored, self._base, self._wanted)
+        self._stored = find_tensors(location or Path(weights), weights)
+        self._found = by_model_name(self._stored, self._base, self._wanted)
+        self._recipes: dict[Conversion, dict[str, rearranging.Recipe] | None] = {}
 
     def check(self, aliases: Collection[Sequence[str]]) -> None:
         """`aliases` has, for each tensor of the model, all of its names."""
@@ -83,7 +51,7 @@ class Pretrained:
         unused = [
             name
             for name in self._found
-            if name not in self._wanted and not self._ignores("unexpected", name)
+            if name not in self._wanted and not is_ignored(self._base, "unexpected", name)
         ]
         if missing:
             instead = f" It has {_some(unused)}, which the model lacks." if unused else ""
@@ -149,7 +117,15 @@ class Pretrained:
 
     def _source(self, key: str) -> LazyTensor:
         found = self._found[key]
-        return found.result(key) if isinstance(found, Conversion) else found
+        if isinstance(found, str):
+            return self._stored[found]
+        sources = {name: self._stored[name] for name in found.patterns}
+        if found not in self._recipes:
+            self._recipes[found] = rearranging.record(found.run, sources)
+        if (recipes := self._recipes[found]) is not None:
+            return rearranging.Rearranged(recipes[key], sources)
+        # It computes new values, so it needs all of the old ones.
+        return InMemory(found.run({name: each.read() for name, each in sources.items()})[key])
 
     def _resized_dim(self, source: LazyTensor, shape: torch.Size) -> int | None:
         """The dim that runs over the tokens, if resizing them is all that changed the shape."""
@@ -182,17 +158,13 @@ class Pretrained:
 
     def _needs(self, names: Sequence[str]) -> bool:
         name = names[0]
-        is_optional = name.endswith("num_batches_tracked") or self._ignores("missing", name)
+        is_optional = name.endswith("num_batches_tracked") or is_ignored(
+            self._base, "missing", name
+        )
         is_new = self._is_fresh(names, self._fresh) or adapter_of(self._model, name)
         # An adapter's own copy of a module, such as a new head, stands in for the original.
         is_replaced = self._plain(name) in self._replaced
         return name in self._persistent and not (is_optional or is_new or is_replaced)
-
-    def _ignores(self, kind: str, name: str) -> bool:
-        patterns = [*(getattr(self._base, f"_keys_to_ignore_on_load_{kind}", None) or ())]
-        # Older releases of transformers saved these buffers.
-        patterns += [r"\.(inv_freq|position_ids)$"] if kind == "unexpected" else []
-        return any(re.search(pattern, name) for pattern in patterns)
 
 
 def _mean_row(source: LazyTensor, part: Part, dim: int) -> Tensor:
@@ -203,37 +175,6 @@ def _mean_row(source: LazyTensor, part: Part, dim: int) -> Tensor:
         chunk = source.read(with_span(part, dim, start, min(start + _ROWS_AT_ONCE, rows)))
         total = total + chunk.sum(dim, keepdim=True, dtype=torch.float64)
     return total / rows
-
-
-def _by_model_name(
-    stored: Mapping[str, LazyTensor], model: Any, wanted: dict[str, bool]
-) -> dict[str, LazyTensor | Conversion]:
-    if not pretrained_models.is_pretrained_model(model):
-        return dict(stored)
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-    found: dict[str, LazyTensor | Conversion] = {}
-    prefix = model.base_model_prefix
-    for key in sorted(stored, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
-        if name not in wanted:
-            name, pattern = loading.rename_source_key(key, [], [], prefix, wanted)
-        if pattern is None:
-            found[name] = stored[key]
-            continue
-        converter = next(each for each in converters if pattern in each.source_patterns)
-        conversion = found.get(name)
-        if not isinstance(conversion, Conversion):
-            conversion = Conversion(converter, model, name)
-        conversion.sources[key], conversion.patterns[key] = stored[key], pattern
-        for target in converter.target_patterns:
-            found[name.replace(converter.target_patterns[0], target)] = conversion
-    pretrained_models.remember_conversions(model, transforms)
-    return found
 
 
 def _some(names: Sequence[str]) -> str:

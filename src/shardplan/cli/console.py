@@ -1,6 +1,7 @@
 """The consoles that commands print to. Nothing printed is read as markup or as a control code."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable
 from enum import StrEnum
@@ -44,7 +45,8 @@ class PlainConsole(Console):
         raise BrokenPipeError
 
 
-out = PlainConsole()
+# A pipe has no width, and would get 80 columns.
+out = PlainConsole(width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 100)
 err = PlainConsole(stderr=True)
 
 

@@ -18,6 +18,9 @@ def command(
     why: Annotated[
         str | None, typer.Option(metavar="MODULE", help="Price this module's next best splits.")
     ] = None,
+    with_modules: Annotated[
+        bool, typer.Option("--modules", help="Add each module's layout and cost.")
+    ] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")
     ] = None,
@@ -57,4 +60,4 @@ def command(
     elif why is not None:
         out.print(why_screen(plan, modules))
     elif not html and not trace:
-        out.print(explain_screen(plan))
+        out.print(explain_screen(plan, with_modules))

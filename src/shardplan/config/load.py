@@ -49,14 +49,14 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> LoadedConfig
         if isinstance(data.get(section), dict) and name in data[section]:
             data[section][name] = _portable((section, name), data[section][name], directory)
     cluster_file = _read_cluster_file(data, file, changes)
-    inherited = _merge_cluster_file(data, cluster_file) if cluster_file else {}
+    inherited = _merge_cluster_file(data, cluster_file) if cluster_file else set()
 
     try:
         config = Config.model_validate(data, context=TYPED_BY_HAND)
     except ValidationError as error:
         key, problem = first_problem(error, Config)
         if cluster_file and key[:2] in inherited:
-            raise InputError(f"{cluster_file.place(inherited[key[:2]])}: {problem}") from None
+            raise InputError(f"{cluster_file.path}: {problem}") from None
         raise InputError(f"{_place(key, file, changes)}: {problem}") from None
     return LoadedConfig(
         config,
@@ -74,14 +74,14 @@ def _given_keys(data: dict[str, Any]) -> list[str]:
 
 
 def _place(key: KeyPath, file: TomlFile, changes: Sequence[Override]) -> str:
-    """The override that `key` came from, or else its line in the file."""
+    """The override that `key` came from, or else the file."""
     for change in reversed(changes):
         sets_key = key[: len(change.key)] == change.key
         makes_table = change.key[: len(key)] == key and not _holds(file.data, key)
         adds_source = key == ("model",) == change.key[:1] and change.key[-1] in MODEL_SOURCES
         if sets_key or makes_table or adds_source:
             return f"{file.path} with --set {change.text}"
-    return file.place(key)
+    return str(file.path)
 
 
 def _holds(table: Any, key: KeyPath) -> bool:
@@ -99,7 +99,7 @@ def _flatten_pins_in(data: dict[str, Any], file: TomlFile) -> None:
         try:
             search["pin"] = flatten_pins(search["pin"])
         except ValueError as error:
-            raise InputError(f"{file.place(('search', 'pin'))}: search.pin: {error}") from None
+            raise InputError(f"{file.path}: search.pin: {error}") from None
 
 
 def _apply_override(data: dict[str, Any], change: Override) -> None:
@@ -171,22 +171,20 @@ def _read_cluster_file(
     return read_toml(path, "cluster")
 
 
-def _merge_cluster_file(data: dict[str, Any], file: TomlFile) -> dict[KeyPath, KeyPath]:
-    """Fills `[cluster]` from `file`. Returns where in the file each key that it took is."""
+def _merge_cluster_file(data: dict[str, Any], file: TomlFile) -> set[KeyPath]:
+    """Fills `[cluster]` from `file`. Returns the keys that it took."""
     figures: dict[str, Any] = dict(file.data)
-    table: KeyPath = ()
     if isinstance(figures.get("cluster"), dict):
         if outside := [name for name in figures if name != "cluster"]:
             raise InputError(
-                f"{file.place((outside[0],))}: {outside[0]} is outside [cluster], and a cluster "
+                f"{file.path}: {outside[0]} is outside [cluster], and a cluster "
                 "file holds nothing else; move or remove it"
             )
-        figures, table = figures["cluster"], ("cluster",)
+        figures = figures["cluster"]
     if "file" in figures:
         raise InputError(
-            f"{file.place((*table, 'file'))}: a cluster file cannot name another; "
-            "copy that file's keys into it"
+            f"{file.path}: a cluster file cannot name another; copy that file's keys into it"
         )
     inherited = [name for name in figures if name not in data["cluster"]]
     data["cluster"] = figures | data["cluster"]
-    return {("cluster", name): (*table, name) for name in inherited}
+    return {("cluster", name) for name in inherited}

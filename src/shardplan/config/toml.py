@@ -1,4 +1,4 @@
-"""Reads TOML files and `--set` arguments, with errors that name the place."""
+"""Reads TOML files and `--set` arguments."""
 
 import re
 import tomllib
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardplan.config.problems import KeyPath, is_nested_deeper
+from shardplan.config.problems import is_nested_deeper
 from shardplan.errors import InputError
 from shardplan.files import read_text
 
@@ -17,7 +17,6 @@ MAX_DIGITS = 1000
 _TOO_DEEP = f"values are nested more than {MAX_NESTING} levels deep, which is the limit"
 _KEY_PART = re.compile(r""""[^"\n]*"|'[^'\n]*'|[^\s.="'\[\]#]+""")
 _DOTTED_KEY = rf"(?:{_KEY_PART.pattern})(?:[ \t]*\.[ \t]*(?:{_KEY_PART.pattern}))*"
-_TABLE_LINE = re.compile(rf"\s*\[\s*({_DOTTED_KEY})\s*\]\s*(?:#.*)?")
 _ASSIGNMENT = re.compile(rf"\s*({_DOTTED_KEY})\s*=(.*)", re.DOTALL)
 # tomllib takes quadratic time over the parts of one dotted key.
 _ENDLESS_KEY = re.compile(rf"(?:\.[ \t]*(?:{_KEY_PART.pattern})[ \t]*){{{4 * MAX_NESTING}}}")
@@ -41,24 +40,7 @@ _SYNTAX_HINTS = {
 @dataclass(frozen=True)
 class TomlFile:
     path: Path
-    text: str
     data: dict[str, Any]
-
-    def place(self, key: KeyPath) -> str:
-        """The file, and the line that sets `key` or else the nearest table around it."""
-        table: tuple[str, ...] = ()
-        place, longest = str(self.path), 0
-        wanted = _dotted(key)
-        for number, line in enumerate(self.text.split("\n"), 1):
-            if header := _TABLE_LINE.fullmatch(line):
-                found = table = _split_key(header[1])
-            elif assignment := _ASSIGNMENT.fullmatch(line):
-                found = table + _split_key(assignment[1])
-            else:
-                continue
-            if wanted.startswith(_dotted(found)) and len(found) > longest:
-                place, longest = f"{self.path}, line {number}", len(found)
-        return place
 
 
 @dataclass(frozen=True)
@@ -76,7 +58,7 @@ def read_toml(path: Path, what: str) -> TomlFile:
 
 def parse_toml(text: str, path: Path) -> TomlFile:
     try:
-        return TomlFile(path, text, _parse(text))
+        return TomlFile(path, _parse(text))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}, {_describe_syntax_error(error, text)}") from None
     except ValueError as error:
@@ -144,7 +126,3 @@ def _describe_syntax_error(error: tomllib.TOMLDecodeError, text: str) -> str:
 
 def _split_key(dotted: str) -> tuple[str, ...]:
     return tuple(part.strip("\"'") for part in _KEY_PART.findall(dotted))
-
-
-def _dotted(key: KeyPath) -> str:
-    return "".join(f"{part}." for part in key)

@@ -14,7 +14,7 @@ from shardplan.cost.buckets import BucketCost, bucket_costs
 from shardplan.cost.memory import InFlight, LiveStorage, MemoryKind
 from shardplan.cost.model import CostModel, Transfer
 from shardplan.cost.pipeline import Turn
-from shardplan.cost.segment import Block, Effort, segment_cost
+from shardplan.cost.segment import Block, PassCost, segment_cost
 from shardplan.program.actions import ActionKind, SegmentRun
 from shardplan.program.lower import Program
 from shardplan.program.pipeline import Direction
@@ -331,20 +331,20 @@ class Device:
         span.network_s += waiting
         span.compute_s += seconds - waiting
 
-    def _compute(self, first_time: Sequence[Effort] = (), again: Sequence[Effort] = ()) -> None:
+    def _compute(self, first_time: Sequence[PassCost] = (), again: Sequence[PassCost] = ()) -> None:
         """Runs ops, with all traffic that has been started beside them."""
         span, beside, host_s = self.spans[-1], self._scatters + self._gathers, self._host_copies_s
         self._scatters, self._gathers, self._host_copies_s = [], [], 0.0
         links, serial = [0.0, 0.0], 0.0
-        for effort in (*first_time, *again):
-            links = [links[0] + effort.link_s[0], links[1] + effort.link_s[1]]
-            serial += effort.serial_s
-            self.count(effort.transfers)
-        for effort in first_time:
-            span.compute_s += effort.compute_s
-        for effort in again:
-            span.recompute_s += effort.compute_s
-            self.recomputed_flops += effort.flops * span.repeats
+        for cost in (*first_time, *again):
+            links = [links[0] + cost.link_s[0], links[1] + cost.link_s[1]]
+            serial += cost.serial_s
+            self.count(cost.transfers)
+        for cost in first_time:
+            span.compute_s += cost.compute_s
+        for cost in again:
+            span.recompute_s += cost.compute_s
+            self.recomputed_flops += cost.flops * span.repeats
         for transfer in beside:
             links[transfer.link] += transfer.seconds
         span.network_s += sum(links)

@@ -141,6 +141,7 @@ class _Tally:
     state_bytes: int = 0
     activation_bytes: int = 0
     offloaded_bytes: int = 0
+    recomputed_bytes: int = 0
 
     def communicate(self, transfer: Transfer, times: int, share: float = 1) -> None:
         self.network_s += transfer.seconds * times * share
@@ -177,6 +178,8 @@ def _modules(simulation: Simulation, cost_model: CostModel) -> dict[str, ModuleC
                 own.activation_bytes += saved
             elif each.policy == "offload":
                 own.offloaded_bytes += count * saved
+            else:
+                own.recomputed_bytes += saved
         names = program.decisions.factored.parameter_names
         for bucket in bucket_costs(program, segment, cost_model):
             gathers, reductions = _times(bucket.bucket, count, runs[k], k in regathers)

@@ -1,4 +1,4 @@
-"""Seconds and bytes for one op or one change of layout, on the rank with the largest shards."""
+"""Seconds and bytes for one op or one reshard, on the rank with the largest shards."""
 
 import math
 from collections import defaultdict

@@ -23,7 +23,7 @@ class Block:
 
 
 @dataclass
-class Effort:
+class PassCost:
     compute_s: float = 0
     flops: float = 0
     link_s: list[float] = field(default_factory=lambda: [0.0, 0.0])
@@ -67,7 +67,7 @@ class SegmentCost:
     def __init__(self, body: Body, cost_model: CostModel) -> None:
         self._body = body = fused(body) if isinstance(cost_model, FusingCostModel) else body
         self.costs = {each: cost_model.instruction(each) for each in body.instructions}
-        self.forward, self.recompute, self.backward = Effort(), Effort(), Effort()
+        self.forward, self.recompute, self.backward = PassCost(), PassCost(), PassCost()
         self._blocks = {slot: Block(0, slot=slot) for slot in body.inputs}
         self.saved: dict[Instruction, list[Block]] = {}
         self.made: dict[Instruction, list[Block]] = defaultdict(list)

@@ -92,10 +92,10 @@ def _weight_cost(
     used = cost_model.local_bytes(kind, atoms, storage.layout)
     copy = used if way.axes or way.resharded_dims or stored_item != item else 0
     optimizer, shard = OPTIMIZERS[train.optimizer], elements * stored_item
-    recutting = cost_model.copy_s(2 * widened * item * bool(way.resharded_dims))
-    packing = cost_model.copy_s(elements * (stored_item + item) * bool(way.axes))
-    unpacking = cost_model.copy_s(copy + (copy if way.axes else shard) * bool(copy))
-    collecting = (recutting + cost_model.copy_s(base * (item + stored_item))) * trained
+    resharding = cost_model.copy_s(2 * widened * item) if way.resharded_dims else 0
+    packing = cost_model.copy_s(elements * (stored_item + item)) if way.axes else 0
+    unpacking = cost_model.copy_s(copy + (copy if way.axes else shard)) if copy else 0
+    collecting = resharding + cost_model.copy_s(base * (item + stored_item)) if trained else 0
     return WeightCost(
         shard=shard,
         gradient=shard * trained,
@@ -105,7 +105,7 @@ def _weight_cost(
         copy=copy,
         raw_gradient=used * trained,
         unreduced=base * stored_item * trained,
-        fetch_s=packing + unpacking + recutting + sum(each.seconds for each in fetches),
+        fetch_s=packing + unpacking + resharding + sum(each.seconds for each in fetches),
         collect_s=collecting + sum(each.seconds for each in collects),
         fetch_transfers=tuple(fetches),
         collect_transfers=tuple(collects),

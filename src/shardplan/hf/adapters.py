@@ -1,6 +1,8 @@
 """Sees through PEFT's wrappers, without importing PEFT."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -39,6 +41,20 @@ def adapter_of(model: nn.Module, name: str) -> tuple[Any, str] | None:
             return module, following
         module = getattr(module, step)
     return None
+
+
+def adapter_initializer(
+    model: nn.Module, name: str, layer: Any, adapter: str
+) -> Callable[[], object]:
+    configs = (vars(module).get("peft_config", {}) for module in model.modules())
+    config = next((each[adapter] for each in configs if adapter in each), None)
+    method = getattr(config, "init_lora_weights", None)
+    if method not in (True, False, "gaussian") or not hasattr(layer, "reset_lora_parameters"):
+        raise InputError(
+            f"The adapter weight {name} cannot be initialised on a meta model: only LoRA with "
+            'init_lora_weights True, False or "gaussian" can. Build it with real tensors.'
+        )
+    return partial(layer.reset_lora_parameters, adapter, method)
 
 
 def check_meta_adapters(model: nn.Module) -> None:

@@ -3,7 +3,7 @@
 import copy
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -54,19 +54,17 @@ def _replace_generation_config(model: Any, saved: Any) -> None:
     current.__dict__ = vars(saved) | changed
 
 
-def remember_conversions(model: Any, transforms: Iterable[Any]) -> None:
-    """Saving undoes only the conversions that loading needed."""
-    model._weight_conversions = [each for each in transforms if each.was_used()]
-
-
 def under_saved_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, tensors)
 
 
-def names_not_saved(model: Any) -> set[str]:
-    return set(model._keys_to_ignore_on_save or ())
+def names_not_saved(model: Any, sources: Mapping[str, str]) -> set[str]:
+    """Tied names have the same entry in `sources`, and `from_pretrained` ties them again."""
+    tied = getattr(model, "all_tied_weights_keys", None) or {}
+    copies = {name for name in tied if sources.get(name) == sources.get(tied[name])}
+    return copies | set(model._keys_to_ignore_on_save or ())
 
 
 def settings_files(model: Any) -> dict[str, str]:

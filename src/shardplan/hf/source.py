@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardplan.building import build_without_weights
 from shardplan.config import ModelSpec
 from shardplan.errors import InputError
 from shardplan.hf.batches import Arguments, Request, cannot_make
@@ -19,7 +20,7 @@ from shardplan.hf.config import (
     read_config,
 )
 from shardplan.hf.tasks import TASKS, choose_task
-from shardplan.models.building import build_without_weights
+from shardplan.hf.versions import check_version
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
@@ -28,6 +29,8 @@ _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions")
 
 class HuggingFaceModel:
     def __init__(self, spec: ModelSpec, directory: Path) -> None:
+        import_transformers()
+        check_version("transformers")
         self._spec = spec
         self._location = locate(spec.hf, directory) if spec.hf else None
         self._class, self._saved = read_config(spec, self._location)

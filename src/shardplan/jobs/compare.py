@@ -79,7 +79,7 @@ def unsharded_step(
 def reference_batches(model: ShardedModel, batch: dict[str, Any]) -> list[dict[str, Any]]:
     """The whole batch; or its micro-batches, where samples interact and the user asked for them."""
     engine, shard = model._shardplan, model.data_shard
-    if engine.planned.decisions.factored.batching.obstacle is None:
+    if engine.planned.decisions.factored.batching.cross_sample_op is None:
         return [batch]
     rows = torch.arange(shard.num_replicas * shard.batch_size)
     grid = rows.view(shard.num_replicas, -1, shard.micro_batch_size)
@@ -92,7 +92,7 @@ def with_equal_counts(model: ShardedModel, batch: dict[str, Any]) -> dict[str, A
     engine, shard = model._shardplan, model.data_shard
     factored = engine.planned.decisions.factored
     graph, batching = factored.graph, factored.batching
-    if batching.obstacle is None:
+    if batching.cross_sample_op is None:
         return batch
     read = {value for i in graph.ancestors(batching.counts) for value in graph.nodes[i].inputs}
     counted = [name for name in factored.batched if graph.inputs[name] in read]

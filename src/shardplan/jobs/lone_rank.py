@@ -10,14 +10,14 @@ from torch import Tensor
 
 from shardplan.backend import backend_for
 from shardplan.checkpoint.materialize import owners, replace_parameter, shard_slices
-from shardplan.compat.pinned import precisions
+from shardplan.hf.fp32_tensors import precisions
 from shardplan.plan import Plan
 from shardplan.runtime.distributed.ranks import Pending, Ranks
 from shardplan.runtime.engine import Engine
 from shardplan.sharding.kernels.exchange import Counts
 from shardplan.sharding.kernels.local import has_data
 from shardplan.sharding.layout import Axes
-from shardplan.trace.stand_ins import stored_dtype
+from shardplan.trace.fake_weights import stored_dtype
 
 MakeTensor = Callable[[list[int], torch.dtype], Tensor]
 _NOISE_SCALE = 0.02

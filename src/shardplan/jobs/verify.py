@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardplan.compat.pinned import precisions
 from shardplan.errors import InputError
 from shardplan.hf.config import silenced
+from shardplan.hf.fp32_tensors import precisions
 from shardplan.ir.graph import Graph
 from shardplan.jobs.compare import (
     TOLERANCE,
@@ -29,7 +29,7 @@ from shardplan.plan import Plan, read_plan
 from shardplan.runtime.apply import config_directory, ranks_for, shard, trace_as_planned
 from shardplan.runtime.distributed.ranks import Ranks
 from shardplan.search.repricing import up_to_date
-from shardplan.trace.stand_ins import stored_dtype
+from shardplan.trace.fake_weights import stored_dtype
 from shardplan.trace.trees import map_tree
 
 BF16_FACTOR = 3

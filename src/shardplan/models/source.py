@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardplan.building import build_without_weights, seeded
 from shardplan.config import Config
 from shardplan.errors import InputError
 from shardplan.hf.config import silenced
 from shardplan.hf.source import HuggingFaceModel
-from shardplan.models.building import build_without_weights, seeded
 from shardplan.models.user_code import UserFunction, load_function
 from shardplan.trace.discovery import discover_inputs
 from shardplan.trace.inputs import Inputs

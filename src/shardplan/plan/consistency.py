@@ -25,20 +25,20 @@ def check_consistency(plan: Plan) -> None:
     for index, collective in enumerate(plan.estimate.collectives):
         check_axes(("estimate", "collectives", index, "axes"), [collective.axes], mesh_axes)
     _check_pipeline(plan)
-    for fate in ("recompute", "offload", "offload_optimizer"):
+    for field in ("recompute", "offload", "offload_optimizer"):
         try:
-            check_ranges(getattr(plan.schedule, fate))
+            check_ranges(getattr(plan.schedule, field))
         except InputError as error:
-            raise KeyProblem(("schedule", fate), str(error)) from None
+            raise KeyProblem(("schedule", field), str(error)) from None
 
 
 def _check_mesh(plan: Plan) -> None:
     shape, devices = plan.mesh.shape, plan.config.cluster.devices
     if (product := math.prod(shape)) * plan.pipeline_stages != devices:
+        stages = f" in {plan.pipeline_stages} stages" if plan.pipeline_stages > 1 else ""
         raise KeyProblem(
             ("mesh", "shape"),
-            f"{shape} multiplies to {product}, but the plan's cluster has {devices} devices"
-            + f" in {plan.pipeline_stages} stages" * (plan.pipeline_stages > 1),
+            f"{shape} multiplies to {product}, but the cluster has {devices} devices{stages}",
         )
     for field in ("data_axes", "context_axes", "expert_axes"):
         check_axes(("mesh", field), [getattr(plan.mesh, field)], len(shape))
@@ -59,13 +59,15 @@ def _check_mesh(plan: Plan) -> None:
 
 def _check_pipeline(plan: Plan) -> None:
     stages, pipeline = plan.pipeline_stages, plan.pipeline
-    legs = len(pipeline.cuts) + 1 if pipeline else 1
-    if legs % stages or (pipeline and stages == 1):
-        raise KeyProblem(("pipeline",), f"{legs} legs cannot be shared among {stages} stages")
-    if pipeline and (pipeline.schedule == "interleaved") != (legs > stages):
-        raise KeyProblem(("pipeline", "schedule"), f"does not suit {legs} legs on {stages} stages")
-    if plan.micro_batches < stages or (legs > stages and plan.micro_batches % stages):
-        amount = "a multiple of" if legs > stages else "at least"
+    parts = len(pipeline.cuts) + 1 if pipeline else 1
+    if parts % stages or (pipeline and stages == 1):
+        raise KeyProblem(("pipeline",), f"{parts} virtual stages do not divide among {stages}")
+    if pipeline and (pipeline.schedule == "interleaved") != (parts > stages):
+        raise KeyProblem(
+            ("pipeline", "schedule"), f"does not suit {parts} virtual stages on {stages}"
+        )
+    if plan.micro_batches < stages or (parts > stages and plan.micro_batches % stages):
+        amount = "a multiple of" if parts > stages else "at least"
         raise KeyProblem(("micro_batches",), f"must be {amount} the {stages} pipeline stages")
 
 

@@ -14,7 +14,7 @@ from shardplan.config.values import parse_dims_mapping
 from shardplan.errors import InputError
 from shardplan.files import normalize_text, read_prose, read_text, write_atomically
 from shardplan.plan.consistency import check_consistency
-from shardplan.plan.json_text import REPAIR, line_of, parse_json
+from shardplan.plan.json_text import REPAIR, parse_json
 from shardplan.plan.model import Plan
 from shardplan.plan.versions import COST_MODEL, FORMAT_VERSION, TRACE_VERSION
 
@@ -42,6 +42,7 @@ _ONE_ENTRY_A_LINE = {
     ("estimate", "timeline"),
     ("baselines",),
     ("alternatives",),
+    ("dim_meanings",),
 }
 
 
@@ -71,14 +72,13 @@ def loads(text: str, name: str = "plan") -> Plan:
         plan = Plan.model_validate(document)
         check_consistency(plan)
     except ValidationError as error:
-        key, problem = first_problem(error, Plan)
+        problem = first_problem(error, Plan)[1]
     except KeyProblem as error:
-        key, problem = error.key, f"{format_key(error.key)}: {error}"
+        problem = f"{format_key(error.key)}: {error}"
     else:
         return plan
     raise InputError(
-        f"{name}, line {line_of(key, text)}: {problem}\n"
-        "Correct the field, or make the plan again with `shardplan plan`."
+        f"{name}: {problem}\nCorrect the field, or make the plan again with `shardplan plan`."
     )
 
 
@@ -173,7 +173,9 @@ def _refuse_newer(document: dict[str, Any], key: tuple[str, str], known: int, na
 def _read_typed_dims_mappings(document: dict[str, Any]) -> None:
     """Rewrites `[1, -1]` as `[[1], []]`, and leaves anything malformed for validation to name."""
     parameters = document.get("parameters")
-    for parameter in parameters.values() if isinstance(parameters, dict) else ():
+    if not isinstance(parameters, dict):
+        return
+    for parameter in parameters.values():
         for field in ("dims_mapping", "stored_dims_mapping"):
             if isinstance(parameter, dict) and field in parameter:
                 with contextlib.suppress(ValueError):

@@ -82,7 +82,7 @@ class Parameter(Record):
     dims_mapping: DimsMapping
     """The layout that its op computes with."""
     stored_dims_mapping: DimsMapping
-    """The layout that it rests in between steps, with its gradient and optimizer state."""
+    """The layout that it is stored in between steps, with its gradient and optimizer state."""
     residency: Residency
     """`per_use`: gathered for forward and again for backward (ZeRO-3). `held`: gathered once a
     step, gradient reduced every micro-batch (ZeRO-2). `accumulated`: gathered and reduced once a
@@ -99,7 +99,7 @@ class Schedule(Record):
     """What becomes of results that backward needs. All others are kept on the device."""
 
     recompute: list[str] = []
-    """Ops that run again in backward. `OP<N` is the change of layout of the op's Nth input."""
+    """Ops that run again in backward. `OP<N` is the reshard of the op's Nth input."""
     offload: list[str] = []
     """Ops whose results wait in host memory."""
     checkpoints: list[tuple[str, str]] = []
@@ -110,12 +110,12 @@ class Schedule(Record):
 
 
 class Pipeline(Record):
-    """The model is cut into legs. Leg n runs on stage n, modulo the number of stages."""
+    """Virtual stage n runs on pipeline stage n, modulo the number of stages."""
 
     schedule: Literal["1f1b", "interleaved"]
-    """`interleaved` where each stage has several legs."""
+    """`interleaved` where each stage has several virtual stages."""
     cuts: Annotated[list[str], Field(min_length=1)]
-    """The first parameter of each leg but the first."""
+    """The first parameter of each virtual stage but the first."""
 
 
 class Memory(Record):
@@ -171,6 +171,8 @@ class ModuleCost(Record):
     activation_bytes: NonNegativeInt
     """What it keeps on the device for backward, for one micro-batch."""
     offloaded_bytes: NonNegativeInt
+    recomputed_bytes: NonNegativeInt = 0
+    """What it makes again for backward instead of keeping it, for one micro-batch."""
     collectives: list[str] = []
     """Such as "all_gather[0] x64": kind, mesh axes and count per step."""
 
@@ -293,3 +295,5 @@ class Plan(Record):
     baselines: list[Baseline]
     alternatives: dict[str, list[Alternative]] = {}
     """The next best splits of each matmul, convolution, attention and embedding."""
+    dim_meanings: dict[str, dict[str, str]] = {}
+    """For those ops, what it is called to split each dim, such as column-parallel."""

@@ -22,7 +22,9 @@ def json_schema() -> dict[str, Any]:
     described = {**schema["$defs"], Plan.__name__: schema}
     for model in _own_models(BaseModel):
         fields = described.get(model.__name__, {}).get("properties", {})
-        for name, text in _docstrings(model) if fields else ():
+        if not fields:
+            continue
+        for name, text in _docstrings(model):
             fields[name] = dict(sorted({**fields[name], "description": text}.items()))
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 

@@ -88,4 +88,4 @@ def _large_gradients_apart(bucket: Bucket) -> list[Bucket]:
     large = [m for m in bucket.members if math.prod(m.shape) >= _WORTH_A_MESSAGE]
     small = tuple(m for m in bucket.members if m not in large)
     alone = [replace(bucket, members=(member,), in_place=True) for member in large]
-    return alone + [replace(bucket, members=small)] * bool(small)
+    return [*alone, replace(bucket, members=small)] if small else alone

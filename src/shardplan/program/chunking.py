@@ -100,7 +100,8 @@ def _follow(linear: Node, chain: list[Node]) -> _Head | None:
                 return None
             steps.append((op.kind, args["other"]))
         elif is_last and (op.kind in _RESHAPES or op.kind == "slice"):
-            row_ops += [node] * (before != after)
+            if before != after:
+                row_ops.append(node)
             position = len(after) - 1
         elif (order := _permutation(node)) is not None:
             if (rows := [dim for dim in order if dim != position]) != sorted(rows):

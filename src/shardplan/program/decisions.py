@@ -15,14 +15,14 @@ from shardplan.sharding.signature import Strategy
 ActivationPolicy = Literal["keep", "recompute", "offload"]
 THE_OP = -1
 Place = tuple[int, int]
-"""A node, and either `THE_OP` for its results or the input whose change of layout is meant."""
+"""A node, and either `THE_OP` for its results or the input whose reshard is meant."""
 
 
 class Storage(NamedTuple):
     layout: Layout
     """What its ops compute with."""
     stored: tuple[Axes, ...]
-    """The dims mapping that it rests in."""
+    """The dims mapping that it is stored in."""
     residency: Residency
 
 
@@ -89,16 +89,16 @@ class Unsharding(NamedTuple):
 
 @cache
 def unsharding(atoms: Atoms, layout: Layout, stored: tuple[Axes, ...], mesh: Mesh) -> Unsharding:
-    gather_dim, gather_axes, recut = 0, Axes(), []
+    gather_dim, gather_axes, resharded = 0, Axes(), []
     for dim, (have, want) in enumerate(zip(stored, atoms.dims_mapping(layout), strict=True)):
         plain = atoms.is_consecutive(dim, layout, mesh)
         if not gather_axes and len(have) > len(want) and have[: len(want)] == want:
             gather_dim, gather_axes, have = dim, have[len(want) :], want
         if have != want or not plain:
-            recut.append(dim)
+            resharded.append(dim)
     held = {axis for axes in stored for axis in axes}
     replicas = tuple(axis for axis in real_axes(mesh) if axis not in held)
-    return Unsharding(gather_dim, gather_axes, tuple(recut), replicas)
+    return Unsharding(gather_dim, gather_axes, tuple(resharded), replicas)
 
 
 def stored_mapping(

@@ -227,8 +227,8 @@ def _lower_body(
 
 
 def _stage_nearest(unused: str, homes: Mapping[str, list[int]], stages: int) -> int:
-    """A parameter that no op reads, such as an inactive adapter's, rests with the closest module
-    that does run. It is then in place if the script starts to use it."""
+    """A parameter that no op reads, such as an inactive adapter's, is stored with the closest
+    module that does run. It is then in place if the script starts to use it."""
     module = unused
     while stages > 1 and module:
         module = module.rpartition(".")[0]

@@ -12,12 +12,14 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
-from itertools import chain, zip_longest
+from itertools import chain
 from typing import Literal, NamedTuple, TypeVar
 
 from shardplan.program.pipeline import Pass, Pipeline
 
-_NOMINAL_TIME = {"forward": 1, "backward": 2}
+_NOMINAL_TIME = {"forward": 2, "backward": 4}
+_NOMINAL_TRANSFER = 1
+"""Were it 0, the order would leave real transfers no time to hide in."""
 Key = TypeVar("Key")
 
 
@@ -123,6 +125,8 @@ def _nominal_order(pipeline: Pipeline, passes: Sequence[list[Pass]]) -> dict[Pas
         if each not in waits_for:
             raise DeadlockError(f"No stage runs {each}, which another pass waits for.")
         start = max(map(ends.__getitem__, waits_for[each]), default=0)
+        if source := producer(each, pipeline):
+            start = max(start, ends[source] + _NOMINAL_TRANSFER)
         ends[each] = start + _NOMINAL_TIME[each.direction]
     in_time = sorted(ends, key=lambda each: (ends[each], each.direction == "backward", each))
     return {each: place for place, each in enumerate(in_time)}
@@ -146,28 +150,19 @@ def _with_messages(
         while queue and order[queue[0]] <= order[last]:
             yield Message(kind, queue.popleft(), peer)
 
-    def receive_up_to(last: Pass, peer: int) -> Iterator[Message]:
-        return up_to(last, "receive", peer, to_receive[peer])
-
-    for each, following in zip_longest(passes, passes[1:]):
-        needed = producer(each, pipeline)
-        if needed:
-            yield from receive_up_to(needed, stage_of(needed))
-        # The next pass's input travels while this one runs, unless it may depend on this one.
-        ahead = following and producer(following, pipeline)
-        if ahead and order[ahead] < order[each]:
-            yield from receive_up_to(ahead, stage_of(ahead))
-        if needed:
+    for each in passes:
+        # All that the neighbours send before this pass ends can travel while it runs.
+        for peer, queue in to_receive.items():
+            yield from up_to(each, "receive", peer, queue)
+        if needed := producer(each, pipeline):
             peer = stage_of(needed)
             yield Message("wait_receive", needed, peer)
             # What was posted before it has arrived too, so these waits only free the memory.
             yield from up_to(needed, "wait_send", peer, being_sent[peer])
         yield each
         if target := consumer(each, pipeline):
-            peer = stage_of(target)
-            yield from receive_up_to(each, peer)
-            yield Message("send", each, peer)
-            being_sent[peer].append(each)
+            yield Message("send", each, stage_of(target))
+            being_sent[stage_of(target)].append(each)
     for peer, sent in being_sent.items():
         yield from (Message("wait_send", source, peer) for source in sent)
 

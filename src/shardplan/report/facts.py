@@ -3,9 +3,10 @@
 from shardplan.config.units import format_bytes, format_seconds
 from shardplan.plan.model import Plan
 from shardplan.report import figures, layouts
-from shardplan.report.text import counted, percent, rounded, shortlist
+from shardplan.report.text import counted, module_label, percent, rounded, shortlist
 
 MOST_OPS_WITHOUT_RULE = 3
+MOST_MODULES_NAMED = 2
 
 _SOLVER_WORDS = {
     "optimal": "optimal, gap {gap}",
@@ -21,59 +22,88 @@ def model_name(plan: Plan) -> str:
     return model.hf or model.hf_type or model.factory or ""
 
 
+def cluster_words(plan: Plan) -> str:
+    cluster = plan.config.cluster
+    words = f"{cluster.devices:,} × {cluster.device}"
+    if cluster.nodes > 1:
+        words += f" in {cluster.nodes:,} nodes of {cluster.devices_per_node}"
+    return words
+
+
 def setting(plan: Plan) -> list[tuple[str, str]]:
-    batch, cluster, train = plan.config.batch, plan.config.cluster, plan.config.train
-    nodes = f" in {cluster.nodes:,} nodes of {cluster.devices_per_node}" * (cluster.nodes > 1)
-    axes = "; ".join(
+    train = plan.config.train
+    rows = [
+        ("Degrees", layouts.degrees_words(plan)),
+        ("Model", f"{model_name(plan)}, {train.precision}, {train.optimizer}"),
+        ("Cluster", cluster_words(plan)),
+        ("Mesh", _mesh(plan)),
+    ]
+    if pipeline := layouts.pipeline_words(plan):
+        rows.append(("Pipeline", pipeline))
+    if context := layouts.context_words(plan):
+        rows.append(("Context", context))
+    if experts := layouts.expert_words(plan):
+        imbalance = f"the busiest rank planned at {train.expert_imbalance:g}× its share"
+        rows.append(("Experts", f"{experts}, {imbalance}"))
+    return [*rows, ("Batch", _batch(plan))]
+
+
+def _mesh(plan: Plan) -> str:
+    axes = (
         f"axis {axis}: {layouts.axis_words(plan, axis)}" for axis in range(len(plan.mesh.shape))
     )
-    data_ranks = layouts.degree(plan, plan.mesh.data_axes)
-    rows = batch.global_size // data_ranks // plan.micro_batches
+    whose = " for each stage" if plan.pipeline else ""
+    return f"{layouts.mesh_words(plan)}{whose} ({'; '.join(axes)})"
+
+
+def _batch(plan: Plan) -> str:
+    batch, data_ranks = plan.config.batch, layouts.degree(plan, plan.mesh.data_axes)
+    samples = batch.global_size // data_ranks // plan.micro_batches
     length = f" of {counted(batch.seq_len, 'token')}" if batch.seq_len else ""
-    experts, imbalance = layouts.expert_words(plan), f"{train.expert_imbalance:g}× its share"
-    splits = {
-        "Pipeline": layouts.pipeline_words(plan),
-        "Context": layouts.context_words(plan),
-        "Experts": experts and f"{experts}, the busiest rank planned at {imbalance}",
-    }
-    return [
-        ("Model", f"{model_name(plan)}, {train.precision}, {train.optimizer}"),
-        ("Cluster", f"{cluster.devices:,} × {cluster.device}{nodes}"),
-        ("Mesh", f"{layouts.mesh_words(plan)}{' for each stage' * bool(plan.pipeline)} ({axes})"),
-        *((label, words) for label, words in splits.items() if words),
-        (
-            "Batch",
-            f"{counted(batch.global_size, 'sample')}{length}: {counted(data_ranks, 'data rank')}"
-            f" × {counted(plan.micro_batches, 'micro-batch', 'micro-batches')} of {rows:,}",
-        ),
-    ]
+    return (
+        f"{counted(batch.global_size, 'sample')}{length}: {counted(data_ranks, 'data rank')} × "
+        f"{counted(plan.micro_batches, 'micro-batch', 'micro-batches')} of {samples:,}"
+    )
 
 
 def schedule(plan: Plan) -> list[tuple[str, str]]:
-    estimate = plan.estimate
-    extra_flops = figures.ratio(estimate.recomputed_flops, estimate.flops)
-    recompute = f"{percent(extra_flops)} more FLOPs" if extra_flops else "no matmuls"
-    offload = f"{format_bytes(estimate.offloaded_bytes)} a step"
-    runs = len(plan.schedule.checkpoints)
-    on_host = sum(map(layouts.instances, plan.schedule.offload_optimizer))
-    others = [
-        (runs, "Checkpoints", f"{counted(runs, 'run')} of segments, run again in backward"),
-        (plan.loss_chunks > 1, "Loss", f"in {plan.loss_chunks} chunks"),
-        (on_host, "Optimizer", f"the state of {counted(on_host, 'parameter')} on the host"),
-    ]
-    return [
-        ("Recompute", _fate(plan.schedule.recompute, recompute)),
-        ("Offload", _fate(plan.schedule.offload, offload)),
-        *((label, words) for is_used, label, words in others if is_used),
-    ]
+    rows = [("Recompute", recomputation(plan)), ("Offload", offload(plan))]
+    if runs := len(plan.schedule.checkpoints):
+        rows.append(("Checkpoints", f"{counted(runs, 'run')} of layers, run again in backward"))
+    if plan.loss_chunks > 1:
+        rows.append(("Loss", f"in {plan.loss_chunks} chunks"))
+    if on_host := sum(map(layouts.instances, plan.schedule.offload_optimizer)):
+        rows.append(("Optimizer", f"the state of {counted(on_host, 'parameter')} on the host"))
+    return rows
 
 
-def _fate(entries: list[str], price: str) -> str:
-    if not entries:
+def recomputation(plan: Plan) -> str:
+    if not plan.schedule.recompute:
         return "none"
-    commonest_first = sorted(entries, key=layouts.instances, reverse=True)
-    modules = dict.fromkeys(map(layouts.module_of, commonest_first))
-    return f"{layouts.schedule_words(entries)}, {price}, in {shortlist(modules, 1)[0]}"
+    estimate = plan.estimate
+    extra = figures.ratio(estimate.recomputed_flops, estimate.flops)
+    price = f"for {percent(extra)} more FLOPs" if extra else "with no matmul run again"
+    sizes = {name: cost.recomputed_bytes for name, cost in estimate.modules.items()}
+    return f"{_by_module(sizes, 'a micro-batch', plan.schedule.recompute)}, {price}"
+
+
+def offload(plan: Plan) -> str:
+    if not plan.schedule.offload:
+        return "none"
+    sizes = {name: cost.offloaded_bytes for name, cost in plan.estimate.modules.items()}
+    return _by_module(sizes, "a step", plan.schedule.offload)
+
+
+def _by_module(sizes: dict[str, int], per: str, ops: list[str]) -> str:
+    """Such as "12 GiB a step (layers.*.mlp 9 GiB, layers.*.norm 2 GiB and 3 more modules)"."""
+    largest = sorted(filter(sizes.get, sizes), key=sizes.__getitem__, reverse=True)
+    if not largest:  # The plan is from before it recorded these bytes.
+        return f"in {shortlist(dict.fromkeys(map(layouts.module_of, ops)), 1)[0]}"
+    named, others = largest[:MOST_MODULES_NAMED], len(largest) - MOST_MODULES_NAMED
+    words = ", ".join(f"{module_label(name)} {format_bytes(sizes[name])}" for name in named)
+    if others > 0:
+        words += f" and {counted(others, 'more module')}"
+    return f"{format_bytes(sum(sizes.values()))} {per} ({words})"
 
 
 def outcome(plan: Plan) -> list[tuple[str, str]]:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 
 from shardplan.plan.model import Parameter, Plan
 from shardplan.plan.names import family
-from shardplan.report.text import counted
 
 _STORAGE_BY_RESIDENCY = {
     "per_use": "fully sharded over {}",
@@ -36,10 +35,12 @@ def axis_words(plan: Plan, axis: int) -> str:
     mesh = plan.mesh
     if mesh.shape[axis] == 1:
         return "nothing to split"
-    uses = ["data"] * (axis in mesh.data_axes)
-    uses += ["context"] * (axis in mesh.context_axes)
-    uses = [*(uses or [_use_by_ops(plan, axis)]), *["expert"] * (axis in mesh.expert_axes)]
-    use = " and ".join(uses)
+    if axis in mesh.data_axes:
+        use = "data and context" if axis in mesh.context_axes else "data"
+    else:
+        use = "context" if axis in mesh.context_axes else _use_by_ops(plan, axis)
+    if axis in mesh.expert_axes:
+        use += " and expert"
     if plan.config.cluster.nodes == 1:
         return use
     return f"{use}, {'across nodes' if crosses_nodes(plan, axis) else 'inside a node'}"
@@ -58,13 +59,22 @@ def expert_words(plan: Plan) -> str | None:
 
 
 def pipeline_words(plan: Plan) -> str | None:
-    """Such as "4 stages of 2 legs, interleaved"."""
+    """Such as "4 stages of 2 virtual stages, interleaved"."""
     if plan.pipeline is None:
         return None
-    stages, legs = plan.pipeline_stages, len(plan.pipeline.cuts) + 1
+    stages, parts = plan.pipeline_stages, len(plan.pipeline.cuts) + 1
     if plan.pipeline.schedule == "1f1b":
         return f"{stages} stages, 1F1B"
-    return f"{stages} stages of {legs // stages} legs, interleaved"
+    return f"{stages} stages of {parts // stages} virtual stages, interleaved"
+
+
+def degrees_words(plan: Plan) -> str:
+    """Such as "DP 4 × TP 8 × PP 2"."""
+    if plan.degrees:
+        return plan.degrees.describe()
+    data = degree(plan, plan.mesh.data_axes)
+    parts = {"DP": data, "mixed": math.prod(plan.mesh.shape) // data, "PP": plan.pipeline_stages}
+    return " × ".join(f"{name} {count}" for name, count in parts.items() if count > 1) or "DP 1"
 
 
 def _attention_words(plan: Plan, axis: int) -> str:
@@ -98,17 +108,46 @@ def parameter_words(plan: Plan, parameter: Parameter) -> str:
     elif degree(plan, computed - stored) > 1:
         ways = degree(plan, stored)
         words.append(f"stored over {ways}" if ways > 1 else "stored whole")
-    return ", ".join([*(words or ["replicated"]), *([] if parameter.trainable else ["frozen"])])
+    layout = ", ".join(words) or "replicated"
+    return layout if parameter.trainable else f"{layout}, frozen"
 
 
-def split_words(plan: Plan, split: Mapping[str, list[int]]) -> str:
-    """Such as "out[0] over 8 (axis 0), in1[1] over 4 (axis 1)"."""
-    parts = [
-        f"{dim} over {axes_words(plan, axes)}"
-        for dim, axes in sorted(split.items(), key=_results_first)
-        if axes
-    ]
+def split_words(plan: Plan, op: str, split: Mapping[str, list[int]]) -> str:
+    """Such as "data-parallel over 8 (axis 0), column-parallel over 4 (axis 1)"."""
+    meanings = _meanings_of(plan, op)
+    axes_by_words: dict[str, list[int]] = defaultdict(list)
+    for dim, axes in sorted(split.items(), key=_results_first):
+        if axes:
+            axes_by_words[meanings.get(dim) or _dim_words(dim)] += axes
+    parts = [f"{words} over {axes_words(plan, axes)}" for words, axes in axes_by_words.items()]
     return ", ".join(parts) or "replicated"
+
+
+def labelled_split_words(plan: Plan, split: Mapping[str, list[int]]) -> str:
+    """With each dim under its label in the plan file, such as "out[0] over 8 (axis 0)"."""
+    in_order = sorted(split.items(), key=_results_first)
+    parts = [f"{dim} over {axes_words(plan, axes)}" for dim, axes in in_order if axes]
+    return ", ".join(parts) or "replicated"
+
+
+def _meanings_of(plan: Plan, op: str) -> Mapping[str, str]:
+    if op in plan.dim_meanings:
+        return plan.dim_meanings[op]
+    return next(
+        (each for name, each in plan.dim_meanings.items() if family(name) == family(op)), {}
+    )
+
+
+def _dim_words(label: str) -> str:
+    """For a dim that has no name in the field, or in a plan that does not record the names."""
+    tensor, _, place = label.rstrip("]").partition("[")
+    whose = (
+        "the result"
+        if tensor == "out"
+        else tensor.replace("out", "result ").replace("in", "input ")
+    )
+    dim, _, factor = place.partition(".")
+    return f"factor {factor} of dim {dim} of {whose}" if factor else f"dim {dim} of {whose}"
 
 
 def _results_first(item: tuple[str, list[int]]) -> tuple[bool, str]:
@@ -159,10 +198,6 @@ def _enclosing(name: str) -> list[str]:
 def instances(entry: str) -> int:
     """How many ops a schedule's entry stands for."""
     return math.prod(int(last) - int(first) + 1 for first, last in _RANGE.findall(entry))
-
-
-def schedule_words(entries: list[str]) -> str:
-    return counted(sum(map(instances, entries)), "op") if entries else "none"
 
 
 def block_numbers(entry: str) -> list[str]:

@@ -5,8 +5,10 @@ from shardplan.cost.model import CostModel
 from shardplan.plan.model import Alternative
 from shardplan.plan.names import compress, family
 from shardplan.program.decisions import Decisions, source_layouts
+from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Layout
-from shardplan.sharding.signature import Strategy
+from shardplan.sharding.registry import has_trait
+from shardplan.sharding.signature import Signature, Strategy
 
 _LISTED = 2
 
@@ -76,3 +78,33 @@ def alternatives(decisions: Decisions, cost_model: CostModel) -> dict[str, list[
 def _axes_moved(one: Strategy, other: Strategy) -> set[int]:
     pairs = zip(one.splits, other.splits, strict=True)
     return {axis for before, after in pairs for axis in set(before) ^ set(after)}
+
+
+def dim_meanings(factored: Factored) -> dict[str, dict[str, str]]:
+    """Per heavy op and label of a dim, the field's name for splitting that dim."""
+    graph, found = factored.graph, {}
+    for index in sorted(factored.training_nodes):
+        signature, inputs = factored.signatures[index], graph.nodes[index].inputs
+        if signature.rule.heavy:
+            weights = [slot for slot, v in enumerate(inputs) if v in factored.from_weights_alone]
+            of_weights = {factor for slot in weights for factor in signature.inputs[slot]}
+            labels = enumerate(signature.labels)
+            meanings = {label: _meaning(signature, f, f in of_weights) for f, label in labels}
+            found[graph.names[index]] = {label: words for label, words in meanings.items() if words}
+    return compress(found)
+
+
+def _meaning(signature: Signature, factor: int, is_of_weight: bool) -> str | None:
+    if factor == signature.batch_factor:
+        return "data-parallel"
+    if factor in signature.length_factors:
+        return "context-parallel"
+    if factor == signature.routed:
+        return "expert-parallel"
+    if factor in signature.numbers(*signature.rule.heads):
+        return "head-parallel"
+    if not is_of_weight:
+        return None
+    if factor not in signature.summed:
+        return "column-parallel"
+    return "vocabulary-parallel" if has_trait(signature.op, "vocabulary") else "row-parallel"

@@ -19,7 +19,7 @@ from shardplan.program.binding import (
 from shardplan.program.chunking import chunks_of
 from shardplan.program.degrees import context_axes, degrees_of, expert_axes
 from shardplan.program.upgrade import upgraded
-from shardplan.search.alternatives import alternatives
+from shardplan.search.alternatives import alternatives, dim_meanings
 from shardplan.search.best_first import evenly_shared_s
 from shardplan.search.constants import OPTIMAL_GAP, WORTH_A_CHANGE
 from shardplan.search.driver import Driver
@@ -156,6 +156,7 @@ def write_down(
             for name, best in (tuned or {}).items()
         ],
         alternatives={} if solver.status == "random" else alternatives(decisions, cost_model),
+        dim_meanings=dim_meanings(decisions.factored),
     )
 
 

@@ -153,7 +153,7 @@ class Problem:
     def micro_batch_counts(self, mesh: Mesh) -> list[int]:
         """Ascending. A model whose samples interact is split only if the user asks."""
         batch = self.config.batch
-        if batch.micro_batches or self.factorings.on(mesh).batching.obstacle is not None:
+        if batch.micro_batches or self.factorings.on(mesh).batching.cross_sample_op is not None:
             return [batch.micro_batches or 1]
         # A single row is priced as two would be. The runtime traces it again, if it must.
         counts = {n: self.sizes(n) for n in divisors(batch.global_size)}

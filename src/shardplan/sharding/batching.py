@@ -23,7 +23,7 @@ _AFFINE |= {"view", "reshape", "squeeze", "unsqueeze", "select", "unbind", "slic
 
 @dataclass(frozen=True)
 class Batching:
-    obstacle: int | None
+    cross_sample_op: int | None
     """The first node at which samples interact; None if they never do."""
     counts: Mapping[int, bool]
     """Each count, and whether it is a mean."""

@@ -153,7 +153,7 @@ class Factored:
         atoms = tuple(self.atoms[value] for value in values)
         barred = frozenset(
             (position, atom)
-            for position, value in enumerate(values if futile else ())
+            for position, value in enumerate(values)
             for atom in range(len(atoms[position].sizes))
             if (value, atom) in futile
         )

@@ -34,7 +34,7 @@ _BUILT_IN_OPS = ("aten.", "prims.", "shardplan.")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CachedTrace:
     trace: Trace
     aliases: dict[str, str]
     """For every name of a parameter, tied ones too, the name that the graph knows it by."""
@@ -57,7 +57,7 @@ class TraceCache:
                 name = hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
                 self._path = _folder() / f"{name}.trace"
 
-    def read(self) -> Entry | None:
+    def read(self) -> CachedTrace | None:
         if self._path is None:
             return None
         try:
@@ -66,9 +66,9 @@ class TraceCache:
             return None
         with suppress(OSError):
             self._path.touch()
-        return Entry(trace, aliases)
+        return CachedTrace(trace, aliases)
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: CachedTrace) -> None:
         if self._path is None or _has_live_objects(entry.trace):
             return
         # Copying the graph leaves out all that has been worked out from it.

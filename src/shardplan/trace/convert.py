@@ -14,14 +14,16 @@ from shardplan.ir.sizes import Size, Symbolic, product, symbol, symbols_in
 from shardplan.trace.calls import Call, Verbatim
 from shardplan.trace.inputs import dtype_name
 from shardplan.trace.recorder import Recorder
-from shardplan.trace.replay import Step
+from shardplan.trace.repeats import RecordedCall
 from shardplan.trace.traced import Meta
 
 _PLAIN = (bool, int, float, complex, str, type(None), Operand)
 _BY_NAME = (torch.dtype, torch.layout, torch.memory_format)
 
 
-def to_graph(recorder: Recorder, step: Step) -> tuple[Graph, dict[str, Any], dict[str, Tensor]]:
+def to_graph(
+    recorder: Recorder, step: RecordedCall
+) -> tuple[Graph, dict[str, Any], dict[str, Tensor]]:
     """The graph, the objects that it names, and the values of its constants."""
     converter = _Converter(recorder)
     constants = {f"constant{i}": value for i, value in enumerate(recorder.constants)}

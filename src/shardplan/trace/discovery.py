@@ -67,7 +67,9 @@ def _renamed(inputs: Inputs, old: str, new: str) -> Inputs:
 
 
 def _at_another_length(make: MakeBatch, seq_len: int | None) -> tuple[int, dict[str, Any]] | None:
-    for length in (seq_len // 2, seq_len * 2) if seq_len and seq_len > 1 else ():
+    if not seq_len or seq_len == 1:
+        return None
+    for length in (seq_len // 2, seq_len * 2):
         try:
             return length, tree_leaves(make(2, length), Tensor)
         except InputError:

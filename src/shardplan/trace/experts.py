@@ -1,96 +1,56 @@
-"""Records a Hugging Face layer of experts as one op, through transformers' experts interface.
+"""Records a layer of experts as one op.
 
 Spelled out, the layer sorts all tokens of the batch together, which no rank can do alone.
 """
 
 import hashlib
-import inspect
-import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from shardplan.compat.torch_private import TorchDispatchMode
+from shardplan.hf.experts import Activation, ExpertsCall, intercepting_experts
 from shardplan.ir.graph import leaves
 from shardplan.sharding.kernels.expert_layers import swiglu
 from shardplan.trace.calls import Verbatim
 from shardplan.trace.recorder import Recorder
 
-Activation = Callable[[Tensor], Tensor]
-
-_ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
-_EQUIVALENT = (None, "eager", "auto", "grouped_mm", "batched_mm")
-"""Transformers' own implementations. One that a user registered may compute something else."""
-
 
 def recording_experts(recorder: Recorder) -> AbstractContextManager[Any]:
-    moe = sys.modules.get("transformers.integrations.moe")
-    interface: Any = getattr(moe, "ALL_EXPERTS_FUNCTIONS", None)
-    if not hasattr(interface, "get_interface"):
-        return nullcontext()
-    look_up = interface.get_interface
-
-    def get_interface(name: str | None, default: Any) -> Any:
-        found = look_up(name, default)
-        return partial(_record, recorder, found) if name in _EQUIVALENT else found
-
-    return mock.patch.object(interface, "get_interface", get_interface)
+    return intercepting_experts(partial(_record, recorder))
 
 
-def _record(recorder: Recorder, spelled_out: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    is_unusual = any(
-        getattr(module, flag, False) for flag in ("has_post_expert_norm", "_is_expert_parallel")
-    )
-    given: list[Any] = [*args, *(kwargs.get(name) for name in _ARGUMENTS[len(args) :])]
-    if is_unusual or [getattr(x, "ndim", None) for x in given] != [2, 2, 2]:
-        return spelled_out(module, *args, **kwargs)
-    tokens, choices, shares = given
-    name = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
-    up, down, activation = getattr(module, name), module.down_proj, _activation(module)
-    columns = up.shape[2 if module.is_transposed else 1]
+def _record(recorder: Recorder, call: ExpertsCall) -> Tensor | None:
+    columns = call.up.shape[2 if call.transposed else 1]
     with recorder.inference.untraced():
-        examined, usual = _examine(activation, columns), _examine(swiglu, columns)
-    if examined is None or choices.shape != shares.shape:
-        return spelled_out(module, *args, **kwargs)
+        examined, usual = _examine(call.activation, columns), _examine(swiglu, columns)
+    if examined is None or call.choices.shape != call.shares.shape:
+        return None
+    digest, pairing = examined
     arguments = {
-        "tokens": tokens.to(up.dtype),
-        "choices": choices.long(),
-        "shares": shares,
-        "up": up,
-        "down": down,
-        "up_bias": getattr(module, f"{name}_bias") if module.has_bias else None,
-        "down_bias": module.down_proj_bias if module.has_bias else None,
+        "tokens": call.tokens.to(call.up.dtype),
+        "choices": call.choices.long(),
+        "shares": call.shares,
+        "up": call.up,
+        "down": call.down,
+        "up_bias": call.up_bias,
+        "down_bias": call.down_bias,
         # A trace that holds no function of the model's can be cached.
         "activation": None
         if examined == usual
-        else Verbatim(f"activation_{examined[0]}", activation),
-        "pairing": examined[1],
-        "transposed": module.is_transposed,
+        else Verbatim(f"activation_{digest}", call.activation),
+        "pairing": pairing,
+        "transposed": call.transposed,
     }
-    return recorder.record("shardplan.experts", _result, arguments).to(tokens.dtype)
+    return recorder.record("shardplan.experts", _result, arguments).to(call.tokens.dtype)
 
 
 def _result(tokens: Tensor, **others: Any) -> Tensor:
     tracked = any(getattr(x, "requires_grad", False) for x in (tokens, *others.values()))
     return tokens.new_empty(tokens.shape).requires_grad_(tracked)
-
-
-def _activation(module: Any) -> Activation:
-    """The layer's activation, cut loose from its weights."""
-    if not getattr(module, "has_gate", True):
-        return module.act_fn
-    gate = module._apply_gate
-    if not inspect.ismethod(gate):
-        return gate
-    attributes = {**vars(module), **dict(module.named_children())}
-    public = {key: value for key, value in attributes.items() if not key.startswith("_")}
-    return partial(gate.__func__, SimpleNamespace(**public))
 
 
 def _examine(activation: Activation, columns: int) -> tuple[str, str | None] | None:

@@ -11,7 +11,6 @@ from shardplan.compat import torch_private
 from shardplan.compat.torch_private import SymbolTable, TorchDispatchMode, size_key, storage_id
 from shardplan.ir.graph import Operand, leaves
 from shardplan.sharding.kernels.calls import tensors_in
-from shardplan.trace.analogy import Analogies
 from shardplan.trace.calls import Call, bind, map_result, run
 from shardplan.trace.guards import harmless_tests, is_about_layout
 from shardplan.trace.traced import Meta, Traced, Untraceable
@@ -29,7 +28,6 @@ class Inference:
         self._on_cuda = on_cuda
         self._calls: dict[Hashable, Call] = {}
         self._interned: dict[Hashable, Meta] = {}
-        self._analogies = Analogies(self.source)
         self._ordinary_dispatch = torch_private.dispatch_state()
 
     def source(self, shape: Any, dtype: torch.dtype, differentiable: bool) -> Meta:
@@ -51,17 +49,9 @@ class Inference:
         if len(self._calls) == _MANY_CALLS:
             # Where few calls are alike, torch's own cache takes longer than the inference.
             self.symbols.fake_mode.cache_enabled = False
-        pattern = self._analogies.pattern(function, args, inputs)
-        likeness = name, _arguments_key({**args, "normalized_shape": None}), pattern
-        if pattern and (output := self._analogies.result(likeness, inputs)):
-            call = Call(name, function, args, inputs, [output], Operand(0), [None], False, False)
-        else:
-            call = self._inferred(name, function, args, inputs)
-            if self.symbols.forget_pending_sizes():
-                return call
-            if pattern and call.result == Operand(0) and call.aliases == [None] and not call.random:
-                self._analogies.note(likeness, inputs, call.outputs[0])
-        self._calls[key] = call
+        call = self._inferred(name, function, args, inputs)
+        if not self.symbols.forget_pending_sizes():
+            self._calls[key] = call
         return call
 
     def _inferred(

@@ -56,7 +56,7 @@ class PythonState:
         self._caches: list[Any] = []
         self._seen: dict[int, object] = {}
         modules = list(model.modules())
-        # The stand-ins look after parameters and buffers.
+        # The fake tensors look after parameters and buffers.
         for module in modules:
             self._seen.update({id(x): x for x in (module, *torch_private.own_tensors(module))})
         for module in modules:

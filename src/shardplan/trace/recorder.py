@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardplan.compat import torch_private
 from shardplan.compat.torch_private import TorchDispatchMode
+from shardplan.hf.experts import GROUPED_MATMUL_FALLBACK
 from shardplan.ir.graph import Operand, map_arguments
 from shardplan.sharding import kernels
 from shardplan.trace import mutation, reading
@@ -19,7 +20,6 @@ from shardplan.trace.traced import Meta, Slot, Traced, Untraceable, View
 
 MAX_NODES = 200_000
 _CPU = torch.device("cpu")
-_GROUPED_MATMUL_STAND_IN = "transformers.grouped_mm_fallback.default"
 _GROUPED_ALIGNMENT_BYTES = 16
 
 
@@ -34,7 +34,7 @@ class Recorder(TorchDispatchMode):
         self.producers: dict[int, Record] = {}
         self.modules = [""]
         self.known: dict[int, Traced] = {}
-        """The stand-in of each real tensor that the model holds, by `id`."""
+        """The fake tensor for each real tensor that the model holds, by `id`."""
         self.constants: dict[int, Tensor] = {}
         self.literals: set[int] = set()
         """The constants that `forward` itself wrote out, as with `torch.tensor(0.5)`."""
@@ -60,8 +60,8 @@ class Recorder(TorchDispatchMode):
             self.literals.add(literal.slot.value)
             literal.slot.frozen = None
             return literal
-        if name == _GROUPED_MATMUL_STAND_IN and _is_aligned(args[1]):
-            # While traced in fp32, transformers swaps the op that it runs eagerly for a loop.
+        if op.name() == GROUPED_MATMUL_FALLBACK and _is_aligned(args[1]):
+            # Eagerly, the model would run torch's own op here.
             op = torch_private.grouped_matmul()
         bound = {
             key: map_arguments(value, self.adopt)

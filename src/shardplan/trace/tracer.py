@@ -17,6 +17,7 @@ from shardplan.ir.sizes import symbol
 from shardplan.trace import blame
 from shardplan.trace.assumptions import Variable
 from shardplan.trace.convert import to_graph
+from shardplan.trace.fake_weights import FakeWeights
 from shardplan.trace.inputs import Inputs, Placeholder
 from shardplan.trace.losses import find_loss, is_scalar, surrogate_loss, without_targets
 from shardplan.trace.mutation import current_value
@@ -24,11 +25,10 @@ from shardplan.trace.patches import tracing
 from shardplan.trace.python_state import PythonState
 from shardplan.trace.reads import Reads, recording
 from shardplan.trace.recorder import Recorder
-from shardplan.trace.replay import Step, check_repeats
+from shardplan.trace.repeats import RecordedCall, check_repeats
 from shardplan.trace.result import Trace
 from shardplan.trace.simplify import simplify
 from shardplan.trace.size_one import extended_to, have_same_values, squeeze_guards
-from shardplan.trace.stand_ins import StandIns
 from shardplan.trace.traced import Untraceable
 from shardplan.trace.trees import map_tree, tree_leaves
 
@@ -125,12 +125,12 @@ class _Tracer:
         of_step = () if self._request.is_whole_step else squeeze_guards(graph)
         return replace(traced, step_guards=of_step, reads=self._request.reads)
 
-    def _call(self) -> Step:
+    def _call(self) -> RecordedCall:
         recorder, precision = self._recorder, self._request.precision
         batch = map_tree(self._inputs.arguments, Placeholder, self._input)
         batch = map_tree(batch, Variable, lambda _, variable: variable.read())
         inputs = {path: tensor.slot.value for path, tensor in tree_leaves(batch, Tensor).items()}
-        stand_ins = StandIns(self._model, recorder, precision)
+        fakes = FakeWeights(self._model, recorder, precision)
         outputs: list[int] = []
 
         def numbered(_: str, tensor: Tensor) -> Operand:
@@ -138,7 +138,7 @@ class _Tracer:
             return Operand(len(outputs) - 1)
 
         watching = self._watching()
-        with stand_ins.installed(), tracing(self._model, recorder, precision):
+        with fakes.installed(), tracing(self._model, recorder, precision):
             batch = map_tree(batch, Placeholder, self._ones)
             arguments = without_targets(self._model, batch) if self._loss else batch
             with watching:
@@ -155,9 +155,9 @@ class _Tracer:
                 total = found.reshape(())
             template = map_tree(output, Tensor, numbered)
             loss = None if total is None else self._value(total)
-            updates = stand_ins.updates()
-        parameters, buffers = stand_ins.parameters, stand_ins.buffers
-        return Step(
+            updates = fakes.updates()
+        parameters, buffers = fakes.parameters, fakes.buffers
+        return RecordedCall(
             inputs, parameters, buffers, loss, found is not None, template, outputs, updates
         )
 

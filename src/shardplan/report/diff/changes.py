@@ -147,7 +147,7 @@ def _repeats(plan: Plan) -> dict[str, str]:
 
 
 def _splits(plan: Plan) -> dict[str, str]:
-    return {name: layouts.split_words(plan, split) for name, split in plan.ops.items()}
+    return {name: layouts.labelled_split_words(plan, split) for name, split in plan.ops.items()}
 
 
 def _stored(plan: Plan) -> dict[str, str]:
@@ -156,7 +156,9 @@ def _stored(plan: Plan) -> dict[str, str]:
 
 def _stored_words(plan: Plan, parameter: Parameter) -> str:
     mapping = parameter.stored_dims_mapping
-    return layouts.split_words(plan, {f"dim {dim}": axes for dim, axes in enumerate(mapping)})
+    return layouts.labelled_split_words(
+        plan, {f"dim {dim}": axes for dim, axes in enumerate(mapping)}
+    )
 
 
 def _layout_changes(old: Plan, new: Plan) -> list[Change]:
@@ -205,7 +207,8 @@ def _by_name(
         before, after = (lookup.get(name) for lookup in lookups)
         missing = absent
         if before is None or after is None:
-            singly = (old_values if before is None else new_values)[family(name)] * ("*" in name)
+            lacking = old_values if before is None else new_values
+            singly = lacking[family(name)] if "*" in name else []
             # Blocks that are listed singly are compared under their own names. Only `ops` leaves
             # blocks out, which is why equal entries would not have been merged.
             if both_sides or (singly and (absent == ABSENT or len(set(singly)) > 1)):

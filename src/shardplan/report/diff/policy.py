@@ -139,9 +139,10 @@ def _table(
     with _blaming_key(file, key):
         if not isinstance(value, dict):
             raise ValueError(f"expected a table of keys, got {value!r}")
-    for name in value if known else ():
-        with _blaming_key(file, (*key, name)):
-            _one_of(name, known or (), "key")
+    if known:
+        for name in value:
+            with _blaming_key(file, (*key, name)):
+                _one_of(name, known, "key")
     return value
 
 
@@ -158,7 +159,7 @@ def _blaming_key(file: TomlFile, key: KeyPath) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise InputError(f"{file.place(key)}: {format_key(key)}: {error}") from None
+        raise InputError(f"{file.path}: {format_key(key)}: {error}") from None
 
 
 def _one_of(word: str, choices: Collection[str], what: str) -> str:

@@ -15,7 +15,7 @@ def explain_json(plan: Plan, modules: list[Module]) -> dict[str, Any]:
     speedup = figures.ratio(recipe.step_time_s, plan.estimate.step_time_s) if recipe else None
     return {
         "model": facts.model_name(plan),
-        **plan.model_dump(include={"mesh", "micro_batches", "pipeline_stages"}),
+        **plan.model_dump(include={"degrees", "mesh", "micro_batches", "pipeline_stages"}),
         "estimate": plan.estimate.model_dump(exclude={"modules", "timeline"}),
         "memory_limit_bytes": plan.config.cluster.memory_limit,
         "throughput": asdict(figures.throughput(plan)),

@@ -46,11 +46,11 @@ def modules_of(plan: Plan) -> list[Module]:
     for name in {**plan.ops, **plan.alternatives}:
         for module in owners(layouts.module_of(name)):
             module.ops[name] = splits.get(name)
-    for fate, entries in plan.schedule.model_dump(include={"recompute", "offload"}).items():
+    for policy, entries in plan.schedule.model_dump(include={"recompute", "offload"}).items():
         for entry in entries:
             path, _, op = entry.partition(":")
             for module in owners(path):
-                blocks = module.recomputed if fate == "recompute" else module.offloaded
+                blocks = module.recomputed if policy == "recompute" else module.offloaded
                 blocks[op] = blocks.get(op, 0) + layouts.shared_blocks(path, module.name)
     return modules
 

@@ -25,7 +25,7 @@ _CHART_NOTE = (
 
 def explain_page(plan: Plan) -> str:
     style, script = _asset("page.css"), _asset("page.js")
-    title = f"{facts.model_name(plan)} on {dict(facts.setting(plan))['Cluster']}"
+    title = f"{facts.model_name(plan)} on {facts.cluster_words(plan)}"
     modules = modules_of(plan)
     body = tag(
         "body",

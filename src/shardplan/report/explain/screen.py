@@ -2,6 +2,7 @@
 
 from rich.console import Group, RenderableType
 
+from shardplan.config.units import format_seconds
 from shardplan.plan.model import Plan
 from shardplan.report import facts
 from shardplan.report.explain import tables
@@ -10,27 +11,40 @@ from shardplan.report.explain.modules import Module, modules_of
 from shardplan.report.summary import costs
 from shardplan.report.terminal import labelled, plain, titled
 
-_HOW_TO_READ = (
-    "Each split is priced with every other decision left as it is. out[N] is dim N of the op's "
-    "result, and in1[N] dim N of its second input. In [N.M], dim N is a product, and M one of "
-    "its factors."
-)
+_HOW_TO_READ = "Each split is priced with every other decision left as it is."
 _NONE_PRICED = (
     "The plan prices no other split here. A solved plan does so for matmuls, convolutions, "
     "attention and embeddings."
 )
 
 
-def explain_screen(plan: Plan) -> RenderableType:
-    modules = tables.narrow_modules(plan, modules_of(plan))
-    return Group(
-        labelled([*facts.setting(plan), *facts.schedule(plan)]),
-        titled([modules, *tables.stages(plan), tables.collectives(plan), tables.recipes(plan)]),
-        "",
-        costs(plan),
-        "",
-        labelled([*facts.outcome(plan), ("Bottleneck", bottleneck(plan).words)]),
-    )
+def explain_screen(plan: Plan, with_modules: bool) -> RenderableType:
+    """The answer comes first, and fills about one screen."""
+    step = f"{format_seconds(plan.estimate.step_time_s)}, estimated"
+    degrees, *setting = facts.setting(plan)
+    answer = [
+        degrees,
+        ("Memory", facts.memory_headline(plan)),
+        ("Step time", step),
+        ("Bottleneck", bottleneck(plan).words),
+    ]
+    parts = [
+        labelled([*answer, *setting, *facts.schedule(plan), *facts.outcome(plan)]),
+        titled([tables.recipes(plan)]),
+    ]
+    if with_modules:
+        modules = tables.narrow_modules(plan, modules_of(plan))
+        parts += [
+            "",
+            costs(plan),
+            titled([*tables.stages(plan), tables.collectives(plan), modules]),
+        ]
+    else:
+        parts += [
+            "",
+            plain("Add --modules for each module's layout and cost, and the collectives."),
+        ]
+    return Group(*parts)
 
 
 def why_screen(plan: Plan, modules: list[Module]) -> RenderableType:

@@ -29,9 +29,14 @@ def choices(plan: Plan, module: Module) -> list[str]:
     lines = layout_of(plan, module)
     if module.cost and module.cost.collectives:
         lines[-1:] = ["; ".join([*lines[-1:], ", ".join(module.cost.collectives)])]
-    for verb, blocks in (("recomputes", module.recomputed), ("offloads", module.offloaded)):
-        if blocks:
-            lines.append(f"{verb}: {_ops_words(blocks, module.cost.repeats if module.cost else 1)}")
+    cost = module.cost
+    repeats = cost.repeats if cost else 1
+    if module.recomputed:
+        amount = f" {format_bytes(cost.recomputed_bytes)}" if cost and cost.recomputed_bytes else ""
+        lines.append(f"recomputes{amount}: {_ops_words(module.recomputed, repeats)}")
+    if module.offloaded:
+        amount = f" {format_bytes(cost.offloaded_bytes)} a step" if cost else ""
+        lines.append(f"offloads{amount}: {_ops_words(module.offloaded, repeats)}")
     return lines
 
 
@@ -90,13 +95,15 @@ def ops(plan: Plan, modules: list[Module]) -> Section:
             if op not in names.values():
                 names[f"{module.name}:{op}"] = op
         for name, op in names.items():
-            fates = {"recomputed": module.recomputed, "offloaded": module.offloaded}
+            policies = {"recomputed": module.recomputed, "offloaded": module.offloaded}
             extra = min((a.extra_time_s for a in plan.alternatives.get(name, [])), default=None)
             rows.append(
                 [
                     name,
                     _chosen_split(plan, module, name),
-                    ", ".join(f"{fate} ×{ops[op]}" for fate, ops in fates.items() if op in ops),
+                    ", ".join(
+                        f"{policy} ×{ops[op]}" for policy, ops in policies.items() if op in ops
+                    ),
                     "" if extra is None else Figure(extra, signed(extra, format_seconds)),
                     seconds(figures.module_time(module.cost)) if module.cost else "",
                 ]
@@ -109,9 +116,9 @@ def ops(plan: Plan, modules: list[Module]) -> Section:
 
 def _chosen_split(plan: Plan, module: Module, op: str) -> str:
     if (split := module.ops.get(op)) is not None:
-        return layouts.split_words(plan, split)
+        return layouts.split_words(plan, op, split)
     _, is_change, slot = op.rpartition(":")[2].partition("<")
-    return f"the change of layout of input {slot}" if is_change else "follows its input"
+    return f"the reshard of input {slot}" if is_change else "follows its input"
 
 
 def collectives(plan: Plan) -> Section:
@@ -180,7 +187,7 @@ def _alternatives(plan: Plan, module: Module, op: str) -> Section:
     rows: list[Sequence[Cell]] = [(clauses(_chosen_split(plan, module, op)), "", "", "chosen")]
     rows += [
         (
-            clauses(layouts.split_words(plan, other.split)),
+            clauses(layouts.split_words(plan, op, other.split)),
             Figure(other.extra_time_s, signed(other.extra_time_s, format_seconds)),
             Figure(other.extra_memory_bytes, signed(other.extra_memory_bytes, format_bytes)),
             why_not(plan, other),

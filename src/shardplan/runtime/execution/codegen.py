@@ -217,7 +217,7 @@ class _Writer:
                 return f"[{', '.join(map(source, argument))}]"
             return operands[argument.index] if isinstance(argument, Operand) else leaf(argument)
 
-        if self._decisions.factored.batching.obstacle is None:
+        if self._decisions.factored.batching.cross_sample_op is None:
             args = {k: _over_step(v) if k in VALUE_ARGUMENTS else v for k, v in args.items()}
         positional, keywords = arrange(name, args)
         function = re.sub(r"\W", "_", name.removeprefix("aten.").removesuffix(".default")) + "_"

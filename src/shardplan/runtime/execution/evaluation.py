@@ -15,7 +15,7 @@ def for_micro_batches(factored: Factored) -> Factored | None:
     made from those of micro-batches."""
     graph = factored.graph
     batching = analyse_batching(graph, factored.signatures, for_outputs=True)
-    if batching.obstacle is not None:
+    if batching.cross_sample_op is not None:
         return None
     for value in graph.outputs:
         shape = graph.types[value].shape

@@ -64,7 +64,7 @@ class Gradients:
             if (grad := grads[index]) is None:
                 continue
             self._seen.add(index)
-            for _, transpose in reversed(packing.recuts[index]):
+            for _, transpose in reversed(packing.reshards[index]):
                 grad = transpose(grad)
             pair = Cut.matching if self._ranks.backend.has_reduce_scatter else _with_own_last
             pairs = pair(packing.cuts[index], grad, view) if bucket.axes else [(grad, view)]

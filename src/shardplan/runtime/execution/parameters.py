@@ -22,7 +22,7 @@ class Packing:
         self.bucket = bucket
         self.cuts: list[Cut] = []
         self.shapes: list[list[int]] = []
-        self.recuts = [_recut(member, ranks) for member in bucket.members]
+        self.reshards = [_reshards_after_gather(member, ranks) for member in bucket.members]
         for member in bucket.members:
             stored, dim = member.storage.stored, member.unsharding.dim
             shape = [
@@ -53,7 +53,7 @@ class Packing:
         )
 
 
-def _recut(member: Member, ranks: Ranks) -> list[tuple[Change, Change]]:
+def _reshards_after_gather(member: Member, ranks: Ranks) -> list[tuple[Change, Change]]:
     """The changes, each with its transpose, that follow the bucket's gather."""
     way, (layout, stored, _), atoms = member.unsharding, member.storage, member.atoms
     changes: list[tuple[Change, Change]] = []
@@ -115,15 +115,15 @@ class Weights:
         return self._tensors
 
     def _unpack(self, index: int, source: Tensor) -> None:
-        cuts, recuts = self._packing.cuts, self._packing.recuts[index]
-        if not cuts and not recuts and source.dtype == self._dtype:
+        cuts, reshards = self._packing.cuts, self._packing.reshards[index]
+        if not cuts and not reshards and source.dtype == self._dtype:
             self._tensors[index : index + 1] = [source]
             return
-        if recuts:
+        if reshards:
             source = cuts[index].joined(source) if cuts else source.to(self._dtype)
-            for change, _ in recuts:
+            for change, _ in reshards:
                 source = change(source)
-        if cuts and not recuts:
+        if cuts and not reshards:
             cut = cuts[index]
             shape = [*source.shape[1:]]
             shape[cut.dim] = cut.total

@@ -71,7 +71,7 @@ class Variant:
 
     @property
     def is_separable(self) -> bool:
-        return self.decisions.factored.batching.obstacle is None
+        return self.decisions.factored.batching.cross_sample_op is None
 
     @property
     def has_fixed_rows(self) -> bool:

@@ -93,8 +93,10 @@ class Model:
             peak = builder.maximum(moments, self._byte)
             speed = self._seconds * (self._byte * RESOLUTION * _TIE_BREAK / self._typical_s)
             return LinearProblem(builder, peak + speed, self._byte / 2**12, choices)
+        # A pipeline stage holds a fraction of each block type's bytes, which must not round away.
+        unit = self._byte / 2**8 if stages else self._byte
         for moment in moments:
-            builder.at_least(self._bytes(limit), moment, self._byte)
+            builder.at_least(self._bytes(limit), moment, unit)
         return LinearProblem(builder, self._seconds, self._second, choices)
 
     def outcome(self, solution: Sequence[float], stages: Stages | None = None) -> Outcome:

@@ -64,8 +64,8 @@ def _counts_for_pipeline(
     if not usable:
         amount = "a multiple of" if pipeline.virtual_stages > stages else "at least"
         why = "Raise batch.global_size, change batch.micro_batches, or use fewer stages."
-        if factored.batching.obstacle is not None and not problem.config.batch.micro_batches:
-            where = factored.graph.names[factored.batching.obstacle]
+        if factored.batching.cross_sample_op is not None and not problem.config.batch.micro_batches:
+            where = factored.graph.names[factored.batching.cross_sample_op]
             why = f"The model's samples interact (at {where}), so set batch.micro_batches yourself."
         raise UncuttableError(
             f"{stages} pipeline stages need {amount} {stages} micro-batches. {why}"

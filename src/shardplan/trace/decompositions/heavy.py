@@ -6,11 +6,12 @@ import torch
 
 from shardplan.backend import CUDA, Attention
 from shardplan.compat.torch_private import example
+from shardplan.hf.experts import GROUPED_MATMUL_FALLBACK
 from shardplan.trace.decompositions.table import Arguments, Recorder, decomposes
 from shardplan.trace.inputs import dtype_name
 
 
-@decomposes("_grouped_mm", "transformers::grouped_mm_fallback")
+@decomposes("_grouped_mm", GROUPED_MATMUL_FALLBACK)
 def _grouped_matmul(recorder: Recorder, op: Any, args: Arguments) -> Any:
     """Torch's op can be traced in bfloat16 only. In other dtypes, transformers calls its own. On a
     GPU its backward may leave garbage in the gradient of an empty group, which our kernel mends."""

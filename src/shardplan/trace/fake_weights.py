@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardplan.compat import torch_private
-from shardplan.compat.pinned import precisions
+from shardplan.hf.fp32_tensors import precisions
 from shardplan.trace.mutation import current_value
 from shardplan.trace.recorder import Recorder
 from shardplan.trace.traced import Traced, Untraceable
@@ -19,7 +19,7 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 def stored_dtype(dtype: torch.dtype, precision: str) -> torch.dtype:
-    """The dtype in which a parameter rests, whichever it was loaded in."""
+    """The dtype in which a parameter is stored, whichever it was loaded in."""
     if precision == "bf16" and dtype.is_floating_point:
         return torch.bfloat16
     return torch.float32 if dtype in _HALF else dtype
@@ -29,7 +29,7 @@ def compute_dtype(dtype: torch.dtype, precision: str) -> torch.dtype:
     return stored_dtype(dtype, "fp32" if precision == "fp32" else "bf16")
 
 
-class StandIns:
+class FakeWeights:
     """For one call of `forward`."""
 
     def __init__(self, model: nn.Module, recorder: Recorder, precision: str) -> None:
@@ -45,13 +45,13 @@ class StandIns:
         for name, parameter in model.named_parameters():
             self._check(name, parameter)
             dtype = compute_dtype(parameter.dtype, precision_of[name])
-            tensor = self._stand_in(parameter, dtype, parameter.requires_grad)
+            tensor = self._fake(parameter, dtype, parameter.requires_grad)
             tensor.slot.frozen = f"the parameter {name}; change parameters outside forward"
             torch_private.mark_as_parameter(tensor)
             self.parameters[name] = tensor.slot.value
         for name, buffer in model.named_buffers():
             self._check(name, buffer)
-            tensor = self._stand_in(buffer, stored_dtype(buffer.dtype, "fp32"), False)
+            tensor = self._fake(buffer, stored_dtype(buffer.dtype, "fp32"), False)
             self.buffers[name] = tensor.slot.value
 
     @contextmanager
@@ -90,14 +90,14 @@ class StandIns:
                 "backward, or in the backward of a torch.autograd.Function",
             )
 
-    def _stand_in(self, real: Tensor, dtype: torch.dtype, differentiable: bool) -> Traced:
+    def _fake(self, real: Tensor, dtype: torch.dtype, differentiable: bool) -> Traced:
         tensor = self._recorder.source(real.shape, dtype, differentiable)
         self._recorder.known[id(real)] = tensor
         self._recorder.inference.models_own.add(id(real))
         return tensor
 
     def _install_attributes(self, attributes: dict[str, Any], stack: ExitStack) -> None:
-        # Autocast passes over a tensor on another device, so plain tensors need stand-ins too.
+        # Autocast passes over a tensor on another device, so plain tensors need fake tensors too.
         for key, real in list(attributes.items()):
             if type(real) is Tensor and not real.requires_grad and real.layout == torch.strided:
                 attributes[key] = self._recorder.adopt(real)
@@ -130,6 +130,6 @@ def _refill(table: dict[str, Any], content: dict[str, Any]) -> None:
     table.update(content)
 
 
-def _take_out(attributes: dict[str, Any], key: str, stand_in: Tensor, real: Tensor) -> None:
-    if attributes.get(key) is stand_in:
+def _take_out(attributes: dict[str, Any], key: str, fake: Tensor, real: Tensor) -> None:
+    if attributes.get(key) is fake:
         attributes[key] = real

@@ -26,7 +26,7 @@ _ADVICE = "keep that state in a buffer, or pass it in as an input"
 
 
 @dataclass(frozen=True)
-class Step:
+class RecordedCall:
     """One call of `forward`, as values of the recorder."""
 
     inputs: dict[str, int]
@@ -48,7 +48,7 @@ class Step:
 
 
 def check_repeats(
-    recorder: Recorder, state: PythonState, first: Step, call: Callable[[], Step]
+    recorder: Recorder, state: PythonState, first: RecordedCall, call: Callable[[], RecordedCall]
 ) -> None:
     """Call the model again, from the state that `first` left, and refuse any difference."""
     refuse = partial(_refuse_at_change, recorder, state, call)
@@ -72,7 +72,8 @@ def check_repeats(
             outline(place.read(), recipes.identify),
         )
     ]
-    for place, name in drifting if is_repeated else ():
+    if is_repeated and drifting:
+        place, name = drifting[0]
         refuse(
             place, name, f"it changes {name} on every call, and a plan runs no Python; {_ADVICE}"
         )
@@ -99,7 +100,7 @@ class _Recipes:
         self._earlier: list[Record] = []
         self._of_value: dict[int, int] = {}
 
-    def follow(self, step: Step) -> object:
+    def follow(self, step: RecordedCall) -> object:
         """Take over the step's records, and return what it computed."""
         recorder = self._recorder
         recipes = self._of_value = {value: self._number(i) for i, value in enumerate(step.sources)}
@@ -156,7 +157,7 @@ def _bytes(tensor: torch.Tensor) -> Hashable:
 def _refuse_at_change(
     recorder: Recorder,
     state: PythonState,
-    call: Callable[[], Step],
+    call: Callable[[], RecordedCall],
     place: Place,
     name: str,
     reason: str,
