@@ -68,7 +68,7 @@ def test_context_parallelism_with_data_and_tensor_parallelism():
         batch={"seq_len": 13},
         search={"recompute": "full"},
     )
-    words = [dict(facts.problem(plan))["Context"].partition(", by ")[2] for plan in plans]
+    words = [dict(facts.setting(plan))["Context"].partition(", by ")[2] for plan in plans]
     assert words == ["all-to-all", "gathered keys and values"] * 2
     assert plans[0].parameters["lm_head.weight"].stored_dims_mapping == [[0, 1], []]
     assert_match(*plans)
@@ -111,7 +111,7 @@ def test_expert_parallelism_with_data_tensor_and_context_parallelism():
     for plan in plans:
         weight = plan.parameters["model.layers.*.mlp.experts.down_proj"]
         assert (weight.role, weight.dims_mapping[0]) == ("expert-parallel", plan.mesh.expert_axes)
-        assert dict(facts.problem(plan))["Experts"].startswith(f"over {plan.config.recipe.ep} ")
+        assert dict(facts.setting(plan))["Experts"].startswith(f"over {plan.config.recipe.ep} ")
     assert_match(*plans)
 
 
@@ -159,7 +159,7 @@ def test_a_rank_with_no_rows_still_serves_its_experts():
 def test_both_with_pipeline_stages():
     recipe = {"pp": 2, "cp": 2, "ep": 2, **GATHER}
     plans = recipes("mixtral", BALANCING, recipe, batch={"micro_batches": 2})
-    assert dict(facts.problem(plans[0]))["Pipeline"] == "2 stages, 1F1B"
+    assert dict(facts.setting(plans[0]))["Pipeline"] == "2 stages, 1F1B"
     assert_match(*plans)
 
 

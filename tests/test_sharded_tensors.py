@@ -483,8 +483,10 @@ def _across_stages(plan):
     for name, parameter in model.named_parameters():
         expected = reference.get_parameter(name).grad.norm().item()
         assert parameter.grad.norm().item() == pytest.approx(expected, rel=1e-3, abs=1e-9)
-    with refused("one parameter at a time"):
-        nn.utils.clip_grad_norm_(list(model.parameters())[-1], 1)
+        found, expected = (
+            nn.utils.clip_grad_norm_(each.get_parameter(name), 1e-5) for each in (model, reference)
+        )
+        assert found.item() == pytest.approx(expected.item(), rel=1e-3, abs=1e-9)
 
 
 def test_torchs_clipping_spans_the_stages_and_one_stage_cannot_save_alone():

@@ -1,8 +1,9 @@
 """What a subclass of DTensor needs of torch's private API."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -73,9 +74,20 @@ def replace_state_dict(model: nn.Module, replace: Callable[[Any], Any]) -> None:
 
 
 def intercept_clipping_norm(handler: Callable[..., Tensor]) -> None:
-    """Have `clip_grad_norm_`, however it was imported, call `handler(stock, grads, ...)`."""
+    """Have `clip_grad_norm_`, however it was imported, call `handler(stock, grads, ...)`.
+
+    A call that names one parameter, and not a module's `parameters()`, is left to torch.
+    """
     module: Any = nn.utils.clip_grad
-    module._get_total_norm = partial(handler, module._get_total_norm)
+    stock = module._get_total_norm
+
+    def total_norm(*args: Any, **kwargs: Any) -> Tensor:
+        caller = sys._getframe(1).f_locals
+        if len(caller.get("parameters", ())) == 1 and not caller.get("is_generator"):
+            return stock(*args, **kwargs)
+        return handler(stock, *args, **kwargs)
+
+    module._get_total_norm = total_norm
 
 
 def op_name(op: Any) -> str:

@@ -4,6 +4,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,18 +50,24 @@ class Probes:
 
     def memory_rate(self) -> float:
         """Bytes per second of elementwise ops whose outputs stay alive, as activations do."""
-        source = self._random((128 if self._on_gpu else 4) * _MIB // 4)
 
-        def chain() -> None:
-            kept = [source]
-            for _ in range(_CHAIN_LENGTH):
-                kept.append(kept[-1] * 0.5)
+        def chain_over(nbytes: int) -> Work:
+            source = self._random(nbytes // 4)
 
-        return 2 * _CHAIN_LENGTH * source.nbytes / self._seconds(chain)
+            def chain() -> None:
+                kept = [source]
+                for _ in range(_CHAIN_LENGTH):
+                    kept.append(kept[-1] * 0.5)
+
+            return chain
+
+        sizes = [4 * _MIB, 32 * _MIB, 128 * _MIB] if self._on_gpu else [4 * _MIB]
+        nbytes, chain = self._grown(sizes, chain_over)
+        return 2 * _CHAIN_LENGTH * nbytes / self._seconds(chain)
 
     def square_matmul(self, dtype: torch.dtype) -> tuple[int, float]:
         """The side of a large square matmul, and its seconds."""
-        sides = [2048, 4096, 8192] if self._on_gpu else [128, 256, 512, 1024]
+        sides = [512, 2048, 4096, 8192] if self._on_gpu else [128, 256, 512, 1024]
         side, work = self._grown(sides, lambda side: self._linear(side, side, side, dtype))
         return side, self._seconds(work)
 
@@ -69,19 +76,21 @@ class Probes:
 
     def attention_rates(self, dtype: torch.dtype) -> tuple[float, float]:
         """Executed FLOP/s of causal attention, forward and backward."""
-        shape = (4, 16, 4096, 128) if self._on_gpu else (2, 4, 512, 64)
-        inputs = [self._random(*shape, dtype=dtype).requires_grad_() for _ in range(3)]
-        query, key, value = inputs
 
-        def forward() -> torch.Tensor:
-            return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        def attention_over(length: int) -> partial[torch.Tensor]:
+            shape = (4, 16, length, 128) if self._on_gpu else (2, 4, length, 64)
+            inputs = [self._random(*shape, dtype=dtype).requires_grad_() for _ in range(3)]
+            return partial(F.scaled_dot_product_attention, *inputs, is_causal=True)
 
+        length, _ = self._grown([128, 1024, 4096] if self._on_gpu else [512], attention_over)
+        forward = attention_over(length)
+        inputs, shape = forward.args, forward.args[0].shape
         output, seed = forward(), self._random(*shape, dtype=dtype)
         backward = self._seconds(
             lambda: torch.autograd.grad(output, inputs, seed, retain_graph=True)
         )
         # Two matmuls forward and five backward, each halved by the mask.
-        flops = 2 * query.numel() * shape[2]
+        flops = 2 * shape.numel() * length
         return flops / self._seconds(forward), 2.5 * flops / backward
 
     def host_copy_rate(self) -> float:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from shardplan.compat.dtensor import intercept_clipping_norm
-from shardplan.errors import InputError
 from shardplan.runtime.distributed.ranks import Ranks, all_gather_single
 from shardplan.runtime.tensors.sharded_tensor import ShardedTensor, read_whole, replicated
 from shardplan.runtime.tensors.shards import meet_all
@@ -49,7 +48,7 @@ def _total_norm(
         return stock(grads, norm_type, error_if_nonfinite, foreach)
     ranks: Ranks = models[0]._shardplan.ranks
     counted = _counted_here(grads, models, ranks)
-    _refuse_one_by_one(ranks, grads, counted, models)
+    meet_all(ranks, "clip_grad_norm_", "clip_grad_norm_", [])
     own = stock(counted, norm_type, False, foreach)
     own = read_whole(own, "clip_grad_norm_") if isinstance(own, ShardedTensor) else own
     norms = torch.empty(ranks.pipeline_degree, dtype=torch.float32, device=ranks.device)
@@ -69,21 +68,3 @@ def _counted_here(grads: Sequence[Tensor], models: list[Any], ranks: Ranks) -> l
     if ranks.stage > 0:
         copies |= {id(grad) for grad in grads if not isinstance(grad, ShardedTensor)}
     return [grad for grad in grads if id(grad) not in copies]
-
-
-def _refuse_one_by_one(
-    ranks: Ranks, grads: Sequence[Tensor], counted: list[Tensor], models: list[Any]
-) -> None:
-    """In a loop over `parameters()`, the stages pass gradients that do not belong together."""
-    held = ({id(p.grad) for p in model.parameters() if p.grad is not None} for model in models)
-    is_all = set(map(id, grads)) in held
-    table = meet_all(
-        ranks, "clip_grad_norm_", "clip_grad_norm_", [len(grads), len(counted), is_all]
-    )
-    given, counts, are_all = table[:, :3].T
-    stages_with_one = int(counts.sum()) * ranks.pipeline_degree // ranks.world_size
-    if given.max() == 1 and stages_with_one > 1 and not are_all.all():
-        raise InputError(
-            "Under pipeline stages, clip_grad_norm_ takes one norm over what all stages pass it, "
-            "so it cannot clip one parameter at a time. Scale each p.grad by its own norm()."
-        )
