@@ -10,7 +10,7 @@ from torch import Tensor
 from training import assert_close, whole
 
 from shardplan.config import Config
-from shardplan.runtime import engine
+from shardplan.runtime.traces import chooser
 
 
 @cache
@@ -67,4 +67,4 @@ def assert_same_step(model, reference, batch, shares=None):
 
 
 def counting_traces():
-    return mock.patch.object(engine, "trace", wraps=engine.trace)
+    return mock.patch.object(chooser, "trace", wraps=chooser.trace)

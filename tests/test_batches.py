@@ -39,7 +39,9 @@ def _trimmed(batch):
 
 def _changing_lengths(plan):
     model, reference, _ = sharded(plan)
-    with mock.patch("shardplan.runtime.engine.trace", side_effect=AssertionError("retraced")):
+    with mock.patch(
+        "shardplan.runtime.traces.chooser.trace", side_effect=AssertionError("retraced")
+    ):
         for lengths in ([12, 3, 5, 7], [2, 3, 9, 4], [3, 2, 2, 3], [5, 5, 5, 5]):
             batch = _padded(lengths)
             assert_step_matches(model, reference, batch, _trimmed(own_rows(model, batch)))

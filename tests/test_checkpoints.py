@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from harness import built, long, sharded
+from harness import built, sharded
 from pool import Pool, on_ranks
 from safetensors.torch import load_file
 from training import (
@@ -61,7 +61,6 @@ def _tensors(arrays):
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-@long
 def test_a_checkpoint_resumes_under_another_plan_and_world_size(tmp_path):
     losses, weights = on_ranks(2, _train, zoo_plan("llama", args=UNEVEN), 4, save=tmp_path)[0]
     four = zoo_plan("llama", BOTH, UNEVEN, search={"recompute": "full"})

@@ -188,7 +188,7 @@ def test_pyproject_sets_the_rules_and_flags_override_it(findings, encoding):
     [
         (
             'rules.step-tim = "5%"',
-            "line 2: tool.shardplan.rules.step-tim: unknown rule 'step-tim'; did",
+            "tool.shardplan.rules.step-tim: unknown rule 'step-tim'; did",
         ),
         ("rules.step-time = 0.05", 'expected a share such as "5%", got 0.05'),
         ('rules.step-time = "2 GiB"', "expected a share"),

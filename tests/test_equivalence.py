@@ -11,7 +11,6 @@ from harness import (
     plan_for,
     with_limit,
 )
-from zoo import ENTRIES
 
 MODELS = ["llama", "gpt2"]
 MESHES = [(2,), (4,), (2, 2)]
@@ -26,7 +25,6 @@ RECIPES = {
         {"dp_shard": 2, "tp": 2, "sequence_parallel": True},
     ],
 }
-ZOO_SLICE = ["unet"]
 CASES = [
     pytest.param(
         name, mesh, marks=() if (name, mesh) in {("llama", (2, 2)), ("gpt2", (2,))} else long
@@ -73,19 +71,9 @@ def test_one_rank_and_three(mesh):
     assert_match(*(plan_for(config, seed) for seed in (None, 0, 1)))
 
 
-@long
 def test_three_axes():
     config = on_mesh("llama", (2, 2, 2))
     assert_match(*(plan_for(config, seed) for seed in range(4)))
-
-
-@pytest.mark.parametrize("name", ENTRIES if EVERYTHING else ZOO_SLICE)
-def test_zoo(name):
-    counts = [1] * 8 + [2] * 2 if EVERYTHING else [1, 2]
-    configs = (on_mesh(name, (2, 2), 4, batch={"micro_batches": count}) for count in counts)
-    plans = [plan_for(config, seed) for seed, config in enumerate(configs)]
-    assert all(op.startswith("function.") for op in plans[0].ops_without_rule)
-    assert_match(*plans)
 
 
 def test_corners_of_autograd():

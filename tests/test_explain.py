@@ -9,11 +9,13 @@ from shardplan.report.explain.bottleneck import bottleneck
 from shardplan.report.explain.modules import find_modules, modules_of
 from shardplan.report.explain.timeline import perfetto_trace
 
+COMMITTED_PLANS = sorted((Path(__file__).parents[1] / "plans").glob("*.json"))
+
 
 @pytest.fixture
 def explain(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("COLUMNS", "100")
 
     def run(*flags, edits=None):
         write_plan(make_plan(edits), "a.json")
@@ -22,14 +24,35 @@ def explain(tmp_path, monkeypatch, capsys):
     return run
 
 
+def test_the_first_screen_is_the_answer(explain):
+    stdout = explain()[1]
+    labels = [line.split("  ")[0] for line in stdout.splitlines()]
+    assert labels[:4] == ["Degrees", "Memory", "Step time", "Bottleneck"]
+    assert "FSDP + TP 1.25 s +25% 55 GiB yes" in words(stdout)
+    assert len(labels) <= 40 and "all_gather" not in stdout
+
+
+@pytest.mark.parametrize("path", COMMITTED_PLANS, ids=lambda path: path.stem)
+def test_tables_fit_100_columns_with_nothing_cut(explain, capsys, path):
+    stdout = runner(capsys)("explain", str(path), "--modules")[1]
+    assert max(map(len, stdout.splitlines())) <= 100
+    assert "…" not in stdout
+
+
+def test_why_uses_the_fields_words(explain, capsys):
+    path = next(path for path in COMMITTED_PLANS if path.stem == "llama3-8b-64xh100")
+    stdout = runner(capsys)("explain", str(path), "--why", "mlp.up_proj")[1]
+    assert "column-parallel" in stdout and "out[" not in stdout
+
+
 def test_each_module_has_its_layout_schedule_and_cost_beside_the_recipes(explain):
-    status, stdout, _ = explain()
+    status, stdout, _ = explain("--modules")
     assert status == 0
     for fact in [
         f"{UP} ×4 400 ms 100 ms 1 GiB 0 column-parallel over 8, fully sharded over 2",
         "recomputes: linear (3 of 4)",
         "ZeRO-2 over 2; all_reduce[1] x32",
-        "replicated offloads: mul layers",
+        "replicated offloads 2 GiB a step: mul",
         "all_gather 2 (axis 0), across nodes 64 2 GiB 100 ms",
         "FSDP + TP 1.25 s +25% 55 GiB yes",
         "DDP 900 ms -10% 200 GiB no",
@@ -137,5 +160,5 @@ def test_the_trace_of_very_many_micro_batches_stays_small():
 def test_a_plan_with_no_breakdown_is_still_explained(explain):
     empty = {"estimate/modules": {}, "estimate/timeline": [], "estimate/collectives": []}
     edits = empty | {"baselines": [], "estimate/step_time_s": 0, "estimate/peak_memory_bytes": 0}
-    assert "row-parallel over 8" in explain(edits=edits)[1]
+    assert "row-parallel over 8" in explain("--modules", edits=edits)[1]
     assert explain("--html", "a.html", "--trace", "t.json", edits=edits)[0] == 0

@@ -44,7 +44,6 @@ def recipes(name, args, *each, **sections):
     return [plan_for(config_for(name, args, recipe=recipe, **sections)) for recipe in each]
 
 
-@long
 def test_context_and_expert_parallelism_with_a_balancing_loss():
     plans = recipes(
         "mixtral",
@@ -56,7 +55,6 @@ def test_context_and_expert_parallelism_with_a_balancing_loss():
     assert_match(*plans)
 
 
-@long
 def test_context_parallelism_with_data_and_tensor_parallelism():
     plans = recipes(
         "llama",
@@ -80,7 +78,6 @@ def _any_length(plan):
         assert_step_matches(model, reference, batch_for(source, length=length))
 
 
-@long
 def test_gathered_keys_with_lengths_that_leave_a_rank_no_query():
     on_ranks(4, _any_length, *recipes("llama", TWO_LAYERS, {"cp": 4, **GATHER}))
 
@@ -155,7 +152,6 @@ def test_a_rank_with_no_rows_still_serves_its_experts():
     on_ranks(2, _short_batch_and_eval, *recipes("mixtral", BALANCING, {"dp_shard": 2, "ep": 2}))
 
 
-@long
 def test_both_with_pipeline_stages():
     recipe = {"pp": 2, "cp": 2, "ep": 2, **GATHER}
     plans = recipes("mixtral", BALANCING, recipe, batch={"micro_batches": 2})

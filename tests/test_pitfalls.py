@@ -105,7 +105,7 @@ def test_an_op_without_a_rule_is_named_and_its_backward_matches():
 
 def test_the_report_says_how_each_module_is_split_and_what_it_costs(tmp_path, capsys):
     write_plan(zoo_plan("gpt2", TENSOR_PARALLEL, ONE_LAYER), tmp_path / "plan.json")
-    assert main(["explain", str(tmp_path / "plan.json")]) == 0
+    assert main(["explain", str(tmp_path / "plan.json"), "--modules"]) == 0
     report = capsys.readouterr().out
     assert all(word in report for word in ("mlp.c_fc", "column-parallel", "row-parallel"))
     fields = json.loads((tmp_path / "plan.json").read_text())

@@ -22,8 +22,8 @@ def summary(edits=None, **options):
         "2 × 8 (axis 0: data, across nodes; axis 1: model, inside a node)",
         "2 data ranks × 4 micro-batches of 8",
         "column-parallel over 8, layers.*.mlp.{gate,up} fully sharded over 2",
-        "Recompute 3 ops, 10% more FLOPs, in layers.{0..2}.mlp.up",
-        "Offload 4 ops, 2 GiB a step",
+        "Recompute in layers.{0..2}.mlp.up, for 10% more FLOPs",
+        "Offload 2 GiB a step (layers.*.norm 2 GiB)",
         "50 GiB of 60 GiB, 10 GiB free",
         "exposed network 160 ms 16%",
         # 6.4e15 FLOPs in 1 s on 16 devices of 1e15; 16 devices at 2.25 for 1000/3600 hours.

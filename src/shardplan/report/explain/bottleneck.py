@@ -54,5 +54,6 @@ def _culprit(plan: Plan, kind: str) -> str:
         return f"; the largest part of the peak is {largest}, {share}"
     if kind == "compute" and estimate.modules:
         name, cost = max(estimate.modules.items(), key=lambda item: item[1].compute_s)
-        return f"; the costliest module is {module_label(name)}, {format_seconds(cost.compute_s)}"
+        share = figures.ratio(cost.compute_s, sum(m.compute_s for m in estimate.modules.values()))
+        return f"; the costliest module is {module_label(name)}, with {percent(share)} of that"
     return ""

@@ -10,9 +10,9 @@ from shardplan.report.sections import Cell, Figure, Section
 from shardplan.report.text import clauses, module_label, percent, signed
 
 MODULE_NOTE = (
-    "For one device and one step, over all of a module's repeats. Network time includes what "
-    "computation hides. Activations are those kept for one micro-batch. Weights that travel "
-    "together share one collective, which each of them counts."
+    "For one step on one device of each pipeline stage, over all of a module's repeats. Network "
+    "time includes what computation hides. Activations are those kept for one micro-batch. Weights "
+    "that travel together share one collective, which each of them counts."
 )
 
 
