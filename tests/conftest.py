@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built.
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -46,8 +46,8 @@ def on_mesh(name, mesh, global_size=8, **sections):
 
 
 def _what_is_traced(config):
-    batch = {"global_size", "seq_len", "masking"}
-    kept = {"model": True, "batch": batch, "train": {"precision"}, "cluster": {"device"}}
+    batch, train = {"global_size", "seq_len", "masking"}, {"precision", "forward_only"}
+    kept = {"model": True, "batch": batch, "train": train, "cluster": {"device"}}
     return config.model_dump_json(include=kept)
 
 

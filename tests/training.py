@@ -35,11 +35,13 @@ def zoo_plan(name, recipe=FSDP, args=None, *, mesh=None, random=None, rows=4, **
     """A recipe's plan, or with `mesh` a random one. `args` replace some of the model's."""
     if mesh is None:
         sections["recipe"] = recipe
-    sections.setdefault("train", {"precision": "fp32"})
+    sections["train"] = {"precision": "fp32", **sections.get("train", {})}
+    model = sections.pop("model", {})
     data = on_mesh(name, mesh or [_ranks_of(recipe)], rows, **sections).model_dump(
         mode="json", exclude_unset=True
     )
     data["model"].setdefault("args", {}).update(args or {})
+    data["model"] |= model
     return _plan(json.dumps(data), random)
 
 

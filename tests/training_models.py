@@ -93,3 +93,13 @@ class Noise(nn.Module):
     def forward(self, x, y):
         noisy = F.dropout((x * self.weight).repeat(1, 16), 0.5, self.training)
         return noisy.mean(), noisy
+
+
+def distillation_inputs(batch_size, seq_len):
+    tokens = torch.randint(2048, (batch_size, seq_len))
+    return {"input_ids": tokens, "teacher_logits": torch.randn(batch_size, seq_len, 2048)}
+
+
+def distillation_loss(output, batch):
+    wanted = batch["teacher_logits"].softmax(-1)
+    return -(wanted * output.logits.log_softmax(-1)).sum(-1).mean()

@@ -10,9 +10,12 @@ if TYPE_CHECKING:
     from shardplan.checkpoint.export import export
     from shardplan.checkpoint.folder import checkpoints
     from shardplan.checkpoint.saving import load, save
+    from shardplan.integrations.lightning import LightningStrategy as LightningStrategy
+    from shardplan.integrations.trainer import trainer as trainer
     from shardplan.ops import TensorSpec, check_rule, infer_sharding, register_rule
     from shardplan.runtime.apply import apply
 
+# `trainer` and `LightningStrategy` need optional extras, which `import *` must not ask for.
 __all__ = [
     "InputError",
     "NoPlanFitsError",
@@ -33,6 +36,8 @@ __all__ = [
 # Loaded on first use, so that `shardplan diff` never waits for torch.
 _HOMES = {
     "apply": "shardplan.runtime.apply",
+    "trainer": "shardplan.integrations.trainer",
+    "LightningStrategy": "shardplan.integrations.lightning",
     "checkpoints": "shardplan.checkpoint.folder",
     "export": "shardplan.checkpoint.export",
     **dict.fromkeys(["load", "save"], "shardplan.checkpoint.saving"),

@@ -44,6 +44,11 @@ def export(
     saved = checkpoint_folder.saved_tensors(shards)
     with checkpoint_folder.explained(f"Cannot export {checkpoint} to {directory}"):
         folders = json.loads((shards / checkpoint_folder.EXPORT_FILE).read_bytes())
+        if not folders:
+            raise InputError(
+                f"{checkpoint} was saved without its frozen weights. Load it into the model, and "
+                "save it with them."
+            )
         tokenizer = TokenizerFiles.of_checkpoint(shards)
         for path, folder in folders.items():
             target = Path(directory, path)

@@ -13,16 +13,18 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 from shardplan.checkpoint import provenance
 from shardplan.checkpoint.downloads import local_weights
 from shardplan.checkpoint.initialize import Initializer, tensors_hidden
-from shardplan.checkpoint.lazy import part_shape
+from shardplan.checkpoint.lazy import part_shape, whole_part
 from shardplan.checkpoint.pretrained import Pretrained
 from shardplan.errors import InputError
 from shardplan.hf.adapters import check_meta_adapters
 from shardplan.hf.fp32_tensors import pinned_to_fp32
 from shardplan.hf.meta_models import forget_loaded_values, loaded_value
+from shardplan.program.weight_formats import WeightFormat
 from shardplan.runtime.distributed.agreement import first_disagreement, gathered, together
 from shardplan.runtime.distributed.ranks import Ranks
 from shardplan.runtime.optim.clipping import clip_across_stages
 from shardplan.runtime.optim.optimizers import note_replacement
+from shardplan.runtime.tensors.nf4 import Nf4Shard
 from shardplan.runtime.tensors.sharded_tensor import sharded_parameter
 from shardplan.runtime.tensors.shards import note_tied_weights
 from shardplan.runtime.tensors.state_dicts import guard_state_dicts
@@ -72,6 +74,7 @@ class _Entry:
     dtype: torch.dtype
     part: tuple[slice, ...]
     is_absent: bool
+    is_nf4: bool
     names: list[str] = field(default_factory=list)
     places: Places = field(default_factory=list)
 
@@ -82,6 +85,8 @@ class _Entry:
         return next((value for value in values if value is not None), None)
 
     def own_part(self, whole: Tensor) -> Tensor:
+        if self.is_nf4 and not self.is_absent:
+            return Nf4Shard.of(whole.to(self.dtype), self.part)
         return whole[self.part].to(self.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
@@ -90,13 +95,14 @@ def materialize(
     stored: Stored,
     ranks: Ranks,
     precision: str,
+    frozen: Mapping[str, WeightFormat],
     weights: str | None = None,
     fresh: Collection[str] = (),
 ) -> Absent:
     """A tensor comes from a saved adapter, or else from `weights`, or else from rank 0, or else,
     where rank 0 has it on the meta device, from the model's own initialisation. A parameter not in
     `stored` is removed."""
-    entries = _entries(model, stored, ranks, precision)
+    entries = _entries(model, stored, ranks, precision, frozen)
     facts = {name: f"{e.original.dtype} {list(e.original.shape)}" for name, e in entries.items()}
     facts |= {"weights=": "given" if weights else "not given", "fresh=": str(sorted(fresh))}
     if difference := first_disagreement(ranks, facts):
@@ -136,7 +142,13 @@ def materialize(
     return absent
 
 
-def _entries(model: nn.Module, stored: Stored, ranks: Ranks, precision: str) -> dict[str, _Entry]:
+def _entries(
+    model: nn.Module,
+    stored: Stored,
+    ranks: Ranks,
+    precision: str,
+    frozen: Mapping[str, WeightFormat],
+) -> dict[str, _Entry]:
     entries: dict[int, _Entry] = {}
     pinned = pinned_to_fp32(model, precision)
     parameters = model.named_parameters(remove_duplicate=False)
@@ -148,11 +160,14 @@ def _entries(model: nn.Module, stored: Stored, ranks: Ranks, precision: str) -> 
             part = (slice(0, 0),) * len(part) if is_absent else part
             if name in pinned:
                 dtype = stored_dtype(tensor.dtype, "fp32")
+            elif name in frozen:
+                dtype = getattr(torch, frozen[name].dtype)
             elif is_parameter:
                 dtype = stored_dtype(tensor.dtype, precision)
             else:
                 dtype = tensor.dtype
-            entries[id(tensor)] = _Entry(tensor, dtype, part, is_absent)
+            is_nf4 = name in frozen and frozen[name].is_nf4
+            entries[id(tensor)] = _Entry(tensor, dtype, part, is_absent, is_nf4)
         path, _, attribute = name.rpartition(".")
         entries[id(tensor)].names.append(name)
         entries[id(tensor)].places.append((model.get_submodule(path), attribute))
@@ -192,6 +207,11 @@ def _own_values(
             unset[name] = entry
     values = _initialized(model, unset, seed, ranks)
     for name, entry in found.items():
+        if entry.is_nf4 and not entry.is_absent:
+            whole = torch.empty(entry.original.shape, dtype=entry.dtype, device=ranks.device)
+            pretrained.read_into(whole, entry.names, whole.shape, whole_part(whole.shape))
+            values[name] = entry.own_part(whole)
+            continue
         if name not in values:
             shape = part_shape(entry.part)
             values[name] = torch.empty(shape, dtype=entry.dtype, device=ranks.device)

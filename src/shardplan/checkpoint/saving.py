@@ -18,10 +18,15 @@ from shardplan.checkpoint import folder, optimizer_state, provenance, random_sta
 from shardplan.checkpoint.background import BackgroundSave, wait_for_saves
 from shardplan.checkpoint.export_layout import describe_export
 from shardplan.checkpoint.writer import CheckpointWriter, gathered_on_first
+from shardplan.compat.dtensor import spec_of
+from shardplan.compat.torch_private import shard_of
 from shardplan.errors import InputError, is_lost_rank
+from shardplan.hf.adapters import is_frozen_base
 from shardplan.runtime.distributed.agreement import first_disagreement, gathered, meet, together
 from shardplan.runtime.model import ShardedModel
+from shardplan.runtime.tensors.nf4 import Nf4Shard
 from shardplan.runtime.tensors.sharded_tensor import ShardedTensor, is_split
+from shardplan.runtime.tensors.shards import own_slices
 from shardplan.trace.trees import tree_leaves
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -36,6 +41,7 @@ def save(
     keep: int | None = None,
     background: bool = False,
     tokenizer: Any = None,
+    frozen: bool = True,
 ) -> BackgroundSave | None:
     """Write a checkpoint to a folder that all ranks share. Every rank calls this.
 
@@ -48,6 +54,8 @@ def save(
             was last told to, and at first one.
         background: return as soon as the state is copied to host memory, and write it in a thread.
         tokenizer: the one to export, if it is not the one that the pretrained model came with.
+        frozen: whether to write the frozen weights too. A checkpoint without them loads into a
+            model that has them already, and exports as an adapter alone.
 
     Returns:
         For a save in the background, an object with `wait()` and `done()`.
@@ -56,19 +64,20 @@ def save(
     ranks = sharded._shardplan.ranks
     meet(ranks, "shardplan.save")
     with _lost_rank_named(f"{failure}: a rank was lost. What was saved before is still whole."):
-        _agree_on(sharded, path, optimizer, background=bool(background))
+        _agree_on(sharded, path, optimizer, background=bool(background), frozen=bool(frozen))
         with together(ranks), folder.explained(failure):
             wait_for_saves()
             if keep is not None and (not isinstance(keep, int) or keep < 1):
                 raise InputError(f"keep={keep!r}: give the number of saves to keep, 1 or more.")
             if any(map(_needs_other_ranks, tree_leaves(extra, DTensor).values())):
                 raise InputError("extra holds a sharded tensor. Pass its full_tensor() instead.")
-            tensors, others = _model_state(sharded)
+            tensors, others = _model_state(sharded, frozen)
             described = [
                 optimizer_state.describe(each, index, sharded, tensors)
                 for index, each in _numbered(optimizer)
             ]
         state = {"model": others, "extra": extra, **_gathered_state(sharded, described)}
+        state["has_frozen"] = bool(frozen)
         files = {}
         with together(ranks), folder.explained(failure):
             if dist.get_rank() == 0:
@@ -99,11 +108,14 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         with together(ranks), folder.explained(f"Cannot read the checkpoint {path}"):
             state = torch.load(shards / folder.STATE_FILE, "cpu", weights_only=False)
             stored = folder.saved_tensors(shards)
+            has_frozen = state.get("has_frozen", True)
             with sharded._shardplan.absent.on_meta():
-                _check_fit(_model_state(sharded)[0], stored, path)
+                _check_fit(_model_state(sharded, has_frozen)[0], stored, path)
             pending = _pending_states(sharded, optimizer, state["optimizers"], path)
         with together(ranks):
-            tensors, _ = _model_state(sharded)
+            tensors, _ = _model_state(sharded, has_frozen)
+            for key in [k for k, tensor in tensors.items() if _is_nf4(tensor)]:
+                _read_nf4(shards, key, tensors.pop(key))
             for each in pending:
                 tensors |= each.tensors_to_fill(stored)
             folder.read_alone(shards, tensors)
@@ -115,6 +127,12 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
             random_state.restore(state["random"], data_ranks, rank, ranks.device)
     folder.note_resumed(shards)
     return state["extra"]
+
+
+def has_optimizer_state(path: Path) -> bool:
+    with folder.explained(f"Cannot read the checkpoint {path}"):
+        file = folder.committed_shards(path) / folder.STATE_FILE
+        return bool(torch.load(file, "cpu", weights_only=False)["optimizers"])
 
 
 @contextmanager
@@ -151,17 +169,29 @@ def _agree_on(
         raise InputError(f"All ranks share one checkpoint, but {difference}.")
 
 
-def _model_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _model_state(model: nn.Module, with_frozen: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The parameters and persistent buffers, each once, and what `get_extra_state` returns."""
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     firsts: dict[int, tuple[str, Tensor]] = {}
     others = {}
     for name, value in model.state_dict(keep_vars=True).items():
-        if id(value) in own:
-            firsts.setdefault(id(value), (f"model.{name}", value.detach()))
-        else:
+        if id(value) not in own:
             others[name] = value
+        elif with_frozen or not is_frozen_base(model, name, value):
+            firsts.setdefault(id(value), (f"model.{name}", value.detach()))
     return dict(firsts.values()), others
+
+
+def _is_nf4(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardedTensor) and isinstance(shard_of(tensor), Nf4Shard)
+
+
+def _read_nf4(shards: Path, key: str, weight: Any) -> None:
+    """A checkpoint holds its dequantised values. It is read whole, as a shard may cut a block."""
+    whole = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
+    folder.read_alone(shards, {key: whole})
+    shard: Any = shard_of(weight)
+    shard.take_values_of(Nf4Shard.of(whole, own_slices(spec_of(weight))))
 
 
 def _gathered_state(
@@ -183,7 +213,15 @@ def _gathered_state(
 def _small_files(model: ShardedModel, state: dict[str, Any], tokenizer: Any) -> dict[str, bytes]:
     torch.save(state, pickled := io.BytesIO())
     with model._shardplan.absent.on_meta():
-        layout = json.dumps(describe_export(model))
+        folders = describe_export(model)
+        saved = _model_state(model, state["has_frozen"])[0]
+    layout = json.dumps(
+        {
+            path: each
+            for path, each in folders.items()
+            if all(f"model.{name}" in saved for name in each["tensors"].values())
+        }
+    )
     return {
         folder.STATE_FILE: pickled.getvalue(),
         folder.EXPORT_FILE: layout.encode(),

@@ -26,6 +26,7 @@ from shardplan.checkpoint.checksums import Checksum, checksum
 from shardplan.errors import InputError
 from shardplan.runtime.distributed.agreement import gathered, together
 from shardplan.runtime.distributed.ranks import Ranks
+from shardplan.runtime.tensors.nf4 import dense
 
 _POLL_S = 0.05
 _SPARE_FILES = 512
@@ -56,7 +57,7 @@ class _Planner(dcp.DefaultSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> Any:
         if write_item.index in self._copies:
             return self._copies.pop(write_item.index)
-        return super().resolve_data(write_item)
+        return dense(super().resolve_data(write_item))  # type: ignore[arg-type]
 
 
 class CheckpointWriter:

@@ -92,6 +92,11 @@ def command(
 
         _run(plan, path, flags, "script", {"command": python_command(script)})
     else:
+        if plan.config.train.forward_only:
+            raise InputError(
+                f"{path} is forward-only, so there is nothing to train. Try it with `shardplan "
+                "verify` or --one-rank, or apply it in a script."
+            )
         _check_loop_options(path, data, log, lr)
         arguments = {
             "path": str(path),
@@ -121,15 +126,19 @@ def _run(plan: "Plan", path: Path, flags: Flags, job: "Work", arguments: dict[st
     from shardplan.jobs.rank import run_as_rank
 
     cluster, variables = plan.config.cluster, {"SHARDPLAN_PLAN": str(path.resolve())}
+    machine = this_machine()
+    if cluster.is_cpu or not machine.gpus:
+        # Accelerate would otherwise take each rank for a job of its own.
+        variables["ACCELERATE_USE_CPU"] = "true"
     if is_a_rank(os.environ):
         launching.refuse_flags(flags)
         each = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        launching.notify(check_fit(plan, path, each, job, this_machine()))
+        launching.notify(check_fit(plan, path, each, job, machine))
         os.environ.update(variables)
         return run_as_rank(job, arguments)
     nodes = node_count(flags, cluster.nodes, os.environ)
     topology = resolve(flags, nodes, ranks_per_node(flags, nodes, cluster.devices), os.environ)
-    launching.notify(check_fit(plan, path, topology.ranks_per_node, job, this_machine()))
+    launching.notify(check_fit(plan, path, topology.ranks_per_node, job, machine))
     if nodes != cluster.nodes:
         launching.notify(f"The plan has nodes = {cluster.nodes}, and this launch has {nodes}.")
     return launching.start(topology, job, arguments, variables)

@@ -51,6 +51,10 @@ def tensor_without_data(cls: type[Any], like: torch.Tensor, requires_grad: bool)
     )
 
 
+def wrapper_tensor(cls: type[Any], shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
 def take_shape_of(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Change the sizes of a tensor without data, as `unsqueeze_` does."""
     torch._C.TensorBase.data.__set__(tensor, other)  # type: ignore[attr-defined]
@@ -131,28 +135,7 @@ def intercept_functions(intercept: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
-DDP_FIRST_LOOKUP = "_ddp_params_and_buffers_to_ignore"
-FUSED_SGD = torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr
 NON_FINITE_CHECK = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-
-
-def handle_dtensor_op(op: OpOverload, handler: Callable[..., Any]) -> None:
-    """Have `handler(stock, *args, **kwargs)` run an op on DTensors. `stock()` runs it as before."""
-    from torch.distributed.tensor import DTensor
-
-    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
-    special = handlers.get(op)
-
-    def stock(args: Any, kwargs: Any) -> Any:
-        if special:
-            return special(op, args, kwargs)
-        with mock.patch.dict(handlers):
-            del handlers[op]
-            return op(*args, **kwargs)
-
-    handlers[op] = lambda _, args, kwargs: handler(
-        lambda: stock(args, kwargs), *args, **(kwargs or {})
-    )
 
 
 def set_timeout(group: Any, timeout: Any) -> None:
@@ -329,3 +312,12 @@ def convert_adam_operands(optimizer: Any, convert: Callable[..., None]) -> None:
         return result
 
     optimizer._init_group = converted
+
+
+def muon_direction(update: torch.Tensor, group: dict[str, Any]) -> tuple[torch.Tensor, float]:
+    """A whole update orthogonalised, and its learning rate, as `torch.optim.Muon` has them."""
+    from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
+
+    settings = group["ns_coefficients"], group["ns_steps"], group["eps"]
+    rate = _adjust_lr(float(group["lr"]), group["adjust_lr_fn"], update.shape)
+    return _zeropower_via_newtonschulz(update, *settings), rate

@@ -58,6 +58,17 @@ class CollectiveEfficiencies(_PerCollective[Efficiency]):
     """A share of the link's rate for each kind of collective."""
 
 
+class Neighbour(BaseModel):
+    """What another plan holds on each of the same devices."""
+
+    model_config = _STRICT
+
+    resident_bytes: Bytes
+    """Its weights, gradients and optimizer state, which stay while this plan's model runs."""
+    peak_memory_bytes: Bytes
+    communicator_bytes: Bytes
+
+
 class Cluster(BaseModel):
     """The hardware that a plan is for. Only `device` is required: its preset fills in the rest."""
 
@@ -77,6 +88,10 @@ class Cluster(BaseModel):
     """Host memory of one node, for offload."""
     price_per_device_hour: Annotated[float, Field(ge=0, strict=True)] | None = None
     """What one device costs for an hour, in any currency."""
+    shared_with: list[str] = []
+    """The plans of other models that live on the same devices, relative to the config's folder."""
+    neighbours: list[Neighbour] = []
+    """Their figures, which are read from those plans."""
 
     bf16_flops: FlopRate
     """Peak dense rate of 16-bit matmuls."""
@@ -128,6 +143,16 @@ class Cluster(BaseModel):
         return self.nodes * self.devices_per_node
 
     @property
+    def shared_bytes(self) -> int:
+        """What other models hold on each device at all times."""
+        return sum(each.resident_bytes for each in self.neighbours)
+
+    @property
+    def shared_working_bytes(self) -> int:
+        """The most that one of them adds to that while it runs."""
+        return max((n.peak_memory_bytes - n.resident_bytes for n in self.neighbours), default=0)
+
+    @property
     def is_cpu(self) -> bool:
         return self.device == "cpu"
 
@@ -135,6 +160,11 @@ class Cluster(BaseModel):
     @classmethod
     def _fill_from_preset(cls, given: Any) -> Any:
         return _with_defaults(given) if isinstance(given, Mapping) else given
+
+    @field_validator("shared_with", mode="before")
+    @classmethod
+    def _one_path_is_a_list(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given
 
     @field_validator("device")
     @classmethod

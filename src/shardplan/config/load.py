@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from shardplan.config.cluster import cluster_notes
 from shardplan.config.model import MODEL_SOURCES, Config
+from shardplan.config.neighbours import read_neighbours
 from shardplan.config.problems import KeyPath, first_problem, format_key, leaves
 from shardplan.config.toml import Override, TomlFile, parse_override, read_toml
 from shardplan.config.units import TYPED_BY_HAND
@@ -19,7 +20,8 @@ from shardplan.config.values import flatten_pins
 from shardplan.errors import InputError
 
 _REFERENCE_KEYS = [("model", name) for name in ("factory", "inputs", "transform", "loss")]
-_PATH_KEYS = [("model", "hf"), ("cluster", "file"), *_REFERENCE_KEYS]
+_SHARED_WITH = "cluster", "shared_with"
+_PATH_KEYS = [("model", "hf"), ("cluster", "file"), _SHARED_WITH, *_REFERENCE_KEYS]
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,13 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> LoadedConfig
         if cluster_file and key[:2] in inherited:
             raise InputError(f"{cluster_file.path}: {problem}") from None
         raise InputError(f"{_place(key, file, changes)}: {problem}") from None
+    if config.cluster.shared_with:
+        try:
+            data["cluster"]["neighbours"] = read_neighbours(config.cluster, directory)
+        except InputError as error:
+            place = _place(_SHARED_WITH, file, changes)
+            raise InputError(f"{place}: cluster.shared_with: {error}") from None
+        config = Config.model_validate(data)
     return LoadedConfig(
         config,
         directory,
@@ -124,6 +133,8 @@ def _portable(key: KeyPath, value: Any, directory: Path) -> Any:
     """`value` with its paths, if `key` holds any, relative to `directory` and with `/`."""
     if isinstance(value, dict):
         return {name: _portable((*key, name), item, directory) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_portable(key, item, directory) for item in value]
     if key not in _PATH_KEYS or not isinstance(value, str) or not value.isprintable():
         return value
     location, function = value.strip().replace("\\", "/"), ""

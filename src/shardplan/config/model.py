@@ -32,7 +32,10 @@ from shardplan.config.values import (
 
 Masking = Literal["none", "padded", "packed"]
 Precision = Literal["bf16-mixed", "bf16", "fp32"]
-Optimizer = Literal["adamw", "adam", "sgd", "sgd-momentum", "adamax", "adagrad", "rmsprop"]
+FrozenPrecision = Literal["fp32", "bf16", "nf4"]
+Optimizer = Literal[
+    "adamw", "adamw-fused", "muon", "adam", "sgd", "sgd-momentum", "adamax", "adagrad", "rmsprop"
+]
 ContextAttention = Literal["auto", "all-to-all", "gather"]
 Recompute = Literal["auto", "none", "full", "selective"]
 
@@ -52,6 +55,10 @@ def _check_reference(reference: str) -> str:
 
 def _parse_count_or_auto(value: object) -> int | str:
     return "auto" if hyphenated(value) == "auto" else parse_count(value)
+
+
+def _listed(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
 
 
 def _at_most(limit: int) -> AfterValidator:
@@ -76,6 +83,17 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
+class Lora(Section):
+    """PEFT's LoRA adapters. All other weights are frozen."""
+
+    rank: Count
+    alpha: Annotated[float, Field(gt=0)] | None = None
+    """By default twice the rank."""
+    targets: Annotated[list[Text], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    """The last parts of the adapted modules' names. By default every linear layer but the head."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+
+
 class ModelSpec(Section):
     """Where the model comes from. Paths are relative to the config's folder."""
 
@@ -97,6 +115,7 @@ class ModelSpec(Section):
     """Whether a Hugging Face repository's own Python code may run."""
     args: Annotated[dict[str, Any], AfterValidator(check_json_value)] = {}
     """Hugging Face config fields, or the factory's arguments."""
+    lora: Lora | None = None
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
@@ -144,6 +163,11 @@ class Train(Section):
     precision: Annotated[Precision, one_of(Precision)] = "bf16-mixed"
     """By default fp32 on a cpu cluster, and bf16-mixed on any other."""
     optimizer: Annotated[Optimizer, one_of(Optimizer)] = "adamw"
+    frozen_precision: Annotated[FrozenPrecision, one_of(FrozenPrecision)] | None = None
+    """How frozen weights are stored. By default as trained ones are, but in bf16 where a model
+    with `model.lora` or `forward_only` computes in bf16."""
+    forward_only: bool = False
+    """For a model that is not trained: a teacher, a reference or a reward model."""
     compile: bool = False
     """Whether `torch.compile` fuses the computation between collectives."""
     expert_imbalance: Annotated[float, Field(ge=1)] = 1.25
@@ -238,16 +262,27 @@ class Config(Section):
     batch: Batch
     cluster: Cluster
     train: Train = Field(default_factory=Train, validate_default=True)
-    search: Search = Field(default_factory=Search)
+    search: Search = Field(default_factory=Search, validate_default=True)
     recipe: Recipe | None = None
 
     @field_validator("train")
     @classmethod
-    def _default_to_fp32_on_cpu(cls, train: Train, info: ValidationInfo) -> Train:
-        cluster = info.data.get("cluster")
+    def _default_precisions(cls, train: Train, info: ValidationInfo) -> Train:
+        cluster, model = info.data.get("cluster"), info.data.get("model")
         if cluster and cluster.is_cpu and "precision" not in train.model_fields_set:
-            return train.model_copy(update={"precision": "fp32"})
+            train = train.model_copy(update={"precision": "fp32"})
+        is_mostly_frozen = train.forward_only or (model and model.lora)
+        if is_mostly_frozen and train.precision != "fp32" and train.frozen_precision is None:
+            train = train.model_copy(update={"frozen_precision": "bf16"})
         return train
+
+    @field_validator("search")
+    @classmethod
+    def _save_nothing_without_backward(cls, search: Search, info: ValidationInfo) -> Search:
+        train = info.data.get("train")
+        if train and train.forward_only:
+            return search.model_copy(update={"recompute": "none", "offload": False})
+        return search
 
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:

@@ -46,13 +46,15 @@ def bucket_costs(
     decisions, graph = program.decisions, program.decisions.factored.graph
     shared = tuple(graph.parameters[name] in segment.finished for name in segment.parameters)
     slots = tuple(segment.inputs.index(graph.parameters[name]) for name in segment.parameters)
-    key = segment.body, shared, slots, *(decisions.parameters[name] for name in segment.parameters)
+    storages = tuple(decisions.parameters[name] for name in segment.parameters)
+    hidden = tuple(segment.inputs[slot] in decisions.factored.hidden_matrices for slot in slots)
+    key = segment.body, shared, slots, storages, hidden
     known = cost_model.entries(_BUCKETS)
     if key not in known:
         known[key] = []
         for bucket in buckets_of(program, segment, cost_model.backend):
             members = [
-                weight_cost(cost_model, graph.types[segment.inputs[m.slot]], m.atoms, m.storage)
+                weight_cost(cost_model, decisions.factored, segment.inputs[m.slot], m.storage)
                 for m in bucket.members
             ]
             known[key].append(BucketCost(bucket, members, cost_model))

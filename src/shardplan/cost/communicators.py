@@ -20,7 +20,9 @@ def communicator_bytes(cluster: Cluster, mesh: Mesh, used: Collection[Axes] = ()
         count += 1  # across all stages
     if stages > 2:
         count += 2  # with the stage before, and with the one after
-    return count * backend_for(cluster).communicator_bytes
+    # Other models on the same devices share the world's group, and may have others of their own.
+    others = sum(_beyond_reserve(cluster, each.communicator_bytes) for each in cluster.neighbours)
+    return count * backend_for(cluster).communicator_bytes + others
 
 
 def tensor_limit(cluster: Cluster, communicators: int) -> int:

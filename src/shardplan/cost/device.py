@@ -259,13 +259,22 @@ class Device:
         kind = factored.graph.types[value]
         return self._cost_model.local_bytes(kind, factored.atoms[value], layout)
 
-    def note_peak(self, activations: int = 0, temporary: int = 0) -> None:
+    def note_peak(self, activations: int = 0, temporary: int = 0, shared: int = 0) -> None:
         """For a moment, the device holds this much more than `memory` says."""
-        span, total = self.spans[-1], sum(self.memory.values()) + activations + temporary
+        span, total = self.spans[-1], sum(self.memory.values()) + activations + temporary + shared
         if total > span.peak:
             span.peak, span.memory = total, dict(self.memory)
             span.memory["activations"] += activations + min(temporary, 0)
             span.memory["temporary"] += max(temporary, 0)
+            span.memory["shared"] += shared
+
+    def forget(self, flight: InFlight) -> None:
+        """After a forward pass that has no backward."""
+        self._drop(flight, list(flight.values))
+        while flight.saved:
+            for each in flight.saved.popitem()[1]:
+                each.holders -= 1
+                self._recount(each)
 
     def hold(self, on_device: Counter[MemoryKind], on_host: int, times: int) -> None:
         """For micro-batches that are not simulated action by action."""

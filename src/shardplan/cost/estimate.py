@@ -48,6 +48,8 @@ def estimate(simulation: Simulation, cost_model: CostModel) -> Estimate:
     # A chunked head makes its logits again inside its backward.
     heads = [s for s in factored.signatures if has_trait(s.op, "chunked")]
     again = count * sum(int(cost_model.op(head.strategy({})).forward.flops) for head in heads)
+    if cost_model.config.train.forward_only:
+        again = 0
     stages, busiest = simulation.stages, simulation.busiest
     recomputed = math.prod(decisions.mesh) * sum(each.recomputed_flops for each in stages)
     collectives = _collectives(max(stages, key=lambda each: each.peak.peak).transfers)
@@ -55,6 +57,7 @@ def estimate(simulation: Simulation, cost_model: CostModel) -> Estimate:
         cost_model=COST_MODEL,
         step_time_s=simulation.step_time_s,
         peak_memory_bytes=simulation.peak.peak,
+        resident_bytes=max(each.resident_bytes for each in stages),
         flops=count * sum(int(cost.forward.flops + cost.backward.flops) for cost in whole) - again,
         recomputed_flops=int(recomputed) + again,
         offloaded_bytes=max(each.offloaded_bytes for each in stages),

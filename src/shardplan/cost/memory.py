@@ -7,7 +7,9 @@ from typing import Literal
 from shardplan.cost.pipeline import Turn
 from shardplan.program.actions import VirtualStage
 
-MemoryKind = Literal["parameters", "gradients", "optimizer", "gathered", "activations", "temporary"]
+MemoryKind = Literal[
+    "parameters", "gradients", "optimizer", "gathered", "activations", "temporary", "shared"
+]
 
 
 @dataclass(eq=False, slots=True)

@@ -125,6 +125,13 @@ class CostModel:
     def copy_s(self, traffic: float) -> float:
         return self._roofline.kernel_time("memory", 0, traffic, "float32") if traffic else 0
 
+    def bf16_matmul_s(self, dims: tuple[int, int, int]) -> float:
+        rows, columns, inner = dims
+        traffic = 2 * (rows * inner + inner * columns + rows * columns)
+        return self._roofline.kernel_time(
+            "matmul", 2 * math.prod(dims), traffic, "bfloat16", (1, *dims)
+        )
+
     def transfer(self, kind: str, axes: Axes, nbytes: int) -> Transfer:
         seconds = self._network.time(kind, axes, nbytes)
         return Transfer(kind, axes, nbytes, seconds, int(self._network.crosses_nodes(axes)))

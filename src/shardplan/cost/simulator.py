@@ -37,6 +37,7 @@ class SimulatedStage:
     """The most that it holds on the host."""
     closing_s: float
     """What it does after its last backward."""
+    resident_bytes: int
 
     @cached_property
     def busy_s(self) -> float:
@@ -101,11 +102,10 @@ class _StageSimulator:
         self._decisions = decisions = program.decisions
         self._simulated = micro_batches_to_simulate(decisions.pipeline, decisions.micro_batches)
         self._device = Device(program, cost_model, stage)
-        graph, atoms = decisions.factored.graph, decisions.factored.atoms
         self._weights: dict[str, WeightCost] = {}
         for name in program.parameters_on(stage):
-            value, storage = graph.parameters[name], decisions.parameters[name]
-            self._weights[name] = weight_cost(cost_model, graph.types[value], atoms[value], storage)
+            value, storage = decisions.factored.graph.parameters[name], decisions.parameters[name]
+            self._weights[name] = weight_cost(cost_model, decisions.factored, value, storage)
         self._offloaded = [w for n, w in self._weights.items() if n in decisions.offloaded_state]
         self._offloaded_state = sum(weight.optimizer_state for weight in self._offloaded)
         self._flights: dict[tuple[int, Turn], InFlight] = {}
@@ -126,6 +126,8 @@ class _StageSimulator:
         closing_s = device.wait_for_all_reduces() + self._sum_tied_gradients()
         device.spans[-1].time_s += closing_s
         closing_s += self._run_optimizer()
+        # The other models on the device run while this one rests.
+        device.note_peak(shared=self._cost_model.config.cluster.shared_working_bytes)
         return SimulatedStage(
             device.spans,
             device.transfers,
@@ -133,6 +135,7 @@ class _StageSimulator:
             int(device.offloaded_bytes) + self._offloaded_state,
             device.host_peak + self._offloaded_state,
             closing_s,
+            sum(device.memory[kind] for kind in ("parameters", "gradients", "optimizer")),
         )
 
     def _allocate_state(self) -> None:
@@ -149,6 +152,14 @@ class _StageSimulator:
         memory["optimizer"] = sum(w.optimizer_state for w in weights) - self._offloaded_state
         memory["activations"] = decisions.micro_batches * bytes_of(graph.inputs)
         memory["activations"] += _SCALAR_BYTES * (len(weights) + decisions.micro_batches + 8)
+        memory["shared"] = self._cost_model.config.cluster.shared_bytes
+        is_cut = decisions.micro_batches > 1 or decisions.pipeline_stages > 1
+        if self._cost_model.config.train.forward_only and is_cut:
+            # Every stage ends up with the outputs of all micro-batches, joined.
+            for value in set(graph.outputs):
+                rows = decisions.factored.rows_layout(value, decisions.data_axes)
+                size = self._cost_model.local_bytes(graph.types[value], atoms[value], rows)
+                memory["activations"] += decisions.micro_batches * size
 
     def _run_pass(self, each: Pass) -> None:
         device, (number, micro_batch, direction) = self._device, each
@@ -159,6 +170,8 @@ class _StageSimulator:
             self._flights[number, turn] = InFlight(virtual_stage, turn, repeats, micro_batch == 0)
         flight, memory_before = self._flights[number, turn], dict(device.memory)
         spans = device.run_pass(flight, direction)
+        if self._decisions.pipeline.schedule == "forward-only":
+            device.forget(flight)
         sends = device.count(list(map(self._cost_model.send, self._sizes_of_message(each))))
         self._seconds[Activity(number, direction, turn)] = sum(span.time_s for span in spans)
         self._seconds[Activity(number, direction, turn, True)] = sum(s.seconds for s in sends)
@@ -220,4 +233,5 @@ class _StageSimulator:
 
     def _scratch(self, weights: list[WeightCost]) -> int:
         sizes = [weight.gradient for weight in weights if weight.gradient]
-        return optimizer_temporaries(self._cost_model, sizes)
+        largest = max((weight.optimizer_scratch for weight in weights), default=0)
+        return optimizer_temporaries(self._cost_model, sizes) + largest

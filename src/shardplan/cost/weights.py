@@ -8,6 +8,8 @@ from typing import NamedTuple
 from shardplan.cost.model import Cache, CostModel, Transfer
 from shardplan.ir.graph import TensorType
 from shardplan.program.decisions import Storage, unsharding
+from shardplan.program.weight_formats import WeightFormat, weight_format
+from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Atoms, group_size
 
 
@@ -28,10 +30,14 @@ OPTIMIZERS = {
     "sgd-momentum": Optimizer(1, 8, 0, 0),
     "adam": Optimizer(2, 18, 1, 2),
     "adamw": Optimizer(2, 20, 1, 2),
+    "adamw-fused": Optimizer(2, 7, 0, 0),
+    "muon": Optimizer(1, 13, 0, 0),
     "adamax": Optimizer(2, 19, 1, 2),
     "adagrad": Optimizer(1, 13, 2, 1),
     "rmsprop": Optimizer(1, 13, 1, 1),
 }
+_NEWTON_SCHULZ_STEPS = 5
+_BF16 = 2
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class WeightCost:
     gradient: int
     optimizer_state: int
     optimizer_s: float
+    optimizer_scratch: int
+    """What its update holds beside the optimizer's usual temporaries."""
     gathered: int
     """Its share of the bucket's gathered buffer."""
     copy: int
@@ -66,20 +74,22 @@ _WEIGHTS = Cache[WeightCost]()
 
 
 def weight_cost(
-    cost_model: CostModel, kind: TensorType, atoms: Atoms, storage: Storage
+    cost_model: CostModel, factored: Factored, value: int, storage: Storage
 ) -> WeightCost:
-    known, key = cost_model.entries(_WEIGHTS), (kind, id(atoms), storage.layout, storage.stored)
+    kind, atoms = factored.graph.types[value], factored.atoms[value]
+    stored_as = weight_format(cost_model.config.train, factored, value)
+    key = kind, id(atoms), storage.layout, storage.stored, stored_as
+    known = cost_model.entries(_WEIGHTS)
     if key not in known:
-        known[key] = _weight_cost(cost_model, kind, atoms, storage)
+        known[key] = _weight_cost(cost_model, kind, atoms, storage, stored_as)
     return known[key]
 
 
 def _weight_cost(
-    cost_model: CostModel, kind: TensorType, atoms: Atoms, storage: Storage
+    cost_model: CostModel, kind: TensorType, atoms: Atoms, storage: Storage, stored_as: WeightFormat
 ) -> WeightCost:
-    train, mesh, trained = cost_model.config.train, cost_model.mesh, kind.differentiable
-    item = kind.item_size
-    stored_item = 4 if train.precision == "bf16-mixed" and kind.dtype == "bfloat16" else item
+    mesh, trained = cost_model.mesh, kind.differentiable
+    item, stored_item = kind.item_size, stored_as.item_size
     way = unsharding(atoms, storage.layout, storage.stored, mesh)
     elements = math.prod(cost_model.local_sizes(kind.shape, storage.stored))
     widened = base = elements * group_size(mesh, way.axes)
@@ -91,25 +101,46 @@ def _weight_cost(
             collects += [cost_model.transfer("reduce_scatter", axes, widened * item)] * trained
     used = cost_model.local_bytes(kind, atoms, storage.layout)
     copy = used if way.axes or way.resharded_dims or stored_item != item else 0
-    optimizer, shard = OPTIMIZERS[train.optimizer], elements * stored_item
+    optimizer, shard = OPTIMIZERS[stored_as.optimizer or "sgd"], math.ceil(elements * stored_item)
+    update_s, scratch = cost_model.copy_s(shard * optimizer.passes * trained), 0
+    if stored_as.optimizer == "muon":
+        seconds, scratch = _orthogonalising(cost_model, kind, storage)
+        update_s += seconds
     resharding = cost_model.copy_s(2 * widened * item) if way.resharded_dims else 0
     packing = cost_model.copy_s(elements * (stored_item + item)) if way.axes else 0
     unpacking = cost_model.copy_s(copy + (copy if way.axes else shard)) if copy else 0
+    if stored_as.is_nf4:
+        # Codes are widened to indices, looked up in a table and scaled, each in its own kernel.
+        unpacking += cost_model.copy_s(elements * (4 + 4 * item))
     collecting = resharding + cost_model.copy_s(base * (item + stored_item)) if trained else 0
     return WeightCost(
         shard=shard,
         gradient=shard * trained,
         optimizer_state=shard * optimizer.states * trained,
-        optimizer_s=cost_model.copy_s(shard * optimizer.passes * trained),
+        optimizer_s=update_s,
+        optimizer_scratch=scratch,
         gathered=base * item * bool(way.axes),
         copy=copy,
         raw_gradient=used * trained,
-        unreduced=base * stored_item * trained,
+        unreduced=int(base * stored_item) * trained,
         fetch_s=packing + unpacking + resharding + sum(each.seconds for each in fetches),
         collect_s=collecting + sum(each.seconds for each in collects),
         fetch_transfers=tuple(fetches),
         collect_transfers=tuple(collects),
     )
+
+
+def _orthogonalising(
+    cost_model: CostModel, kind: TensorType, storage: Storage
+) -> tuple[float, int]:
+    """The seconds and bytes of Muon's iteration, which each rank runs on the gathered update."""
+    short, long = sorted(map(cost_model.number, kind.shape))
+    whole, gram = _BF16 * short * long, _BF16 * short * short
+    products = (short, short, long), (short, short, short), (short, long, short)
+    seconds = _NEWTON_SCHULZ_STEPS * sum(map(cost_model.bf16_matmul_s, products))
+    if axes := tuple(sorted(axis for axes in storage.stored for axis in axes)):
+        seconds += cost_model.transfer("all_gather", axes, whole).seconds
+    return seconds, 3 * whole + 2 * gram
 
 
 def optimizer_temporaries(cost_model: CostModel, gradients: Sequence[int]) -> int:

@@ -8,10 +8,10 @@ from torch import nn
 
 from shardplan.hf.adapters import adapter_of, base_of, is_peft, plain_name
 from shardplan.hf.meta_models import resizing_of
+from shardplan.hf.peft_names import PEFT_PREFIX
 from shardplan.hf.pretrained_models import is_pretrained_model
 
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-_PEFT_PREFIX = "base_model.model."
 
 
 class Update(TypedDict):
@@ -54,7 +54,7 @@ def saved_lora(model: Any, names: Collection[str]) -> SavedLora | None:
     return SavedLora(
         config_text=settings + "\n",
         adapter={
-            _PEFT_PREFIX + _adapter_key(name, adapter).removeprefix(prefix): name
+            PEFT_PREFIX + _adapter_key(name, adapter).removeprefix(prefix): name
             for name in sorted(added | copies | _changed_in_base(model, config, names, added))
         },
         base={plain_name(name, prefix): name for name in names if name not in added | copies},

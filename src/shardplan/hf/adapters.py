@@ -6,10 +6,10 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardplan.errors import InputError
-from shardplan.hf.meta_models import had_saved_adapter, was_watched
+from shardplan.hf.meta_models import had_saved_adapter, resizing_of, was_watched
 from shardplan.hf.peft_names import unwrapped_name
 
 _LEAVE_BASE_ALONE = (True, False, "gaussian", "orthogonal", "eva")
@@ -41,6 +41,18 @@ def adapter_of(model: nn.Module, name: str) -> tuple[Any, str] | None:
             return module, following
         module = getattr(module, step)
     return None
+
+
+def is_frozen_base(model: nn.Module, name: str, tensor: Tensor) -> bool:
+    """Whether this is a weight that fine-tuning leaves as it was loaded."""
+    if not isinstance(tensor, nn.Parameter) or tensor.requires_grad or adapter_of(model, name):
+        return False
+    base = base_of(model)[1]
+    if not resizing_of(base):
+        return ".modules_to_save." not in name
+    # Resized embeddings have rows that the base's own files lack.
+    layers = base.get_input_embeddings(), base.get_output_embeddings()
+    return not any(tensor is each for layer in layers if layer for each in layer.parameters())
 
 
 def adapter_initializer(

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 import re
 import sys
 import threading
@@ -21,6 +22,12 @@ _OPTIONS = ("attn_implementation", "experts_implementation", "num_labels", "outp
 # Checkpoints hold these and models read them, even where the config's class declares none.
 _TOKEN_IDS = tuple(f"{role}_token_id" for role in ("bos", "eos", "pad", "decoder_start"))
 _WITHOUT_HUB = "a folder or config.json, or set model.hf_type and give the sizes in [model.args]"
+
+
+# Where torchao is installed, transformers imports it. It then reports each of its CUDA libraries
+# that does not load, and torch reports its use of a deprecated call. Neither matters here.
+logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum" not in record.getMessage())
 
 
 def import_transformers() -> Any:

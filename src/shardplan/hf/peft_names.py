@@ -2,6 +2,7 @@
 
 import re
 
+PEFT_PREFIX = "base_model.model."
 _WRAPPING = re.compile(r"\.(?:base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 

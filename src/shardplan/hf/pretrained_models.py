@@ -10,6 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+BALANCING_LOSS = "aux_loss"
+"""The field in which a mixture of experts returns it."""
+
 
 def is_pretrained_model(model: object) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")

@@ -7,7 +7,7 @@ import warnings
 from functools import cache
 from importlib.metadata import version
 
-TESTED = {"transformers": ((5, 17), (5, 27)), "peft": ((0, 22), (0, 22))}
+TESTED = {"transformers": ((5, 17), (5, 27)), "peft": ((0, 22), (0, 22)), "trl": ((1, 20), (1, 20))}
 """The first and the last minor release of each."""
 
 

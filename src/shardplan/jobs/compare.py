@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardplan.checkpoint.lazy import whole_part
+from shardplan.program.weight_formats import WeightFormat
 from shardplan.runtime.distributed.agreement import gathered
 from shardplan.runtime.model import ShardedModel
+from shardplan.runtime.tensors.nf4 import Nf4Shard
 from shardplan.trace.losses import find_loss, surrogate_loss, without_targets
 from shardplan.trace.tracer import LossFunction
 from shardplan.trace.trees import map_tree, tree_leaves
@@ -76,10 +79,48 @@ def unsharded_step(
     return _results(model, total)
 
 
+@torch.no_grad()
+def sharded_outputs(model: ShardedModel, batch: dict[str, Any]) -> Results:
+    """For a forward-only plan. Each rank has the outputs of all data ranks, joined."""
+    shard = model.data_shard
+    own = rows_of(model, batch, torch.arange(shard.batch_size) + shard.rank * shard.batch_size)
+    found = _outputs(model._shardplan.call(own))
+    parts = dict(gathered(model._shardplan.ranks, (shard.rank, found))) | {shard.rank: found}
+    return _joined([parts[rank] for rank in sorted(parts)])
+
+
+@torch.no_grad()
+def unsharded_outputs(
+    model: nn.Module, batches: list[dict[str, Any]], loss: LossFunction | None, precision: str
+) -> Results:
+    device = next(model.parameters()).device
+    with torch.autocast(device.type, torch.bfloat16, enabled=precision != "fp32"):
+        given = [without_targets(model, batch) if loss else batch for batch in batches]
+        return _joined([_outputs(model(**batch)) for batch in given])
+
+
+def _outputs(output: Any) -> dict[str, Tensor]:
+    return {path or "output": each.cpu() for path, each in tree_leaves(output, Tensor).items()}
+
+
+def _joined(parts: list[dict[str, Tensor]]) -> Results:
+    def whole(tensors: list[Tensor]) -> Tensor:
+        return torch.cat(tensors) if tensors[0].dim() else torch.stack(tensors).float().mean()
+
+    return {"outputs": {path: whole([part[path] for part in parts]) for path in parts[0]}}
+
+
+def as_stored(weight: Tensor, stored_as: WeightFormat) -> Tensor:
+    """A frozen weight's values once it has been rounded to its format."""
+    rounded = weight.to(getattr(torch, stored_as.dtype))
+    return Nf4Shard.of(rounded, whole_part(weight.shape)).dense() if stored_as.is_nf4 else rounded
+
+
 def reference_batches(model: ShardedModel, batch: dict[str, Any]) -> list[dict[str, Any]]:
     """The whole batch; or its micro-batches, where samples interact and the user asked for them."""
     engine, shard = model._shardplan, model.data_shard
-    if engine.planned.decisions.factored.batching.cross_sample_op is None:
+    is_separable = engine.planned.decisions.factored.batching.cross_sample_op is None
+    if is_separable or engine.plan.config.train.forward_only:
         return [batch]
     rows = torch.arange(shard.num_replicas * shard.batch_size)
     grid = rows.view(shard.num_replicas, -1, shard.micro_batch_size)

@@ -20,7 +20,7 @@ from shardplan.hf.config import silenced
 from shardplan.ir.sizes import BATCH
 from shardplan.jobs.lone_rank import LoneRank, fullest_rank, give_shards
 from shardplan.jobs.meter import local, peak_bytes, training_state
-from shardplan.jobs.steps import planned_optimizer
+from shardplan.jobs.steps import PlannedOptimizer
 from shardplan.models import ModelSource
 from shardplan.plan import Plan
 from shardplan.runtime.apply import config_directory, trace_as_planned
@@ -89,23 +89,23 @@ def _metered_step(engine: Engine, mode: FakeTensorMode) -> int:
         trained = {name: p for name, p in engine.model.named_parameters() if p.requires_grad}
         weights = list(trained.values())
         # On plain shards, the optimizer is spared DTensor's own trial runs on whole fake tensors.
-        shards = [local(weight).requires_grad_() for weight in weights]
-        optimizer = planned_optimizer(
-            engine.plan, shards, lr=1e-4, foreach=engine.ranks.backend.foreach_optimizer
-        )
+        # Muon needs the mesh, to gather each update.
+        is_muon = engine.plan.config.train.optimizer == "muon"
+        shards = weights if is_muon else [local(weight).requires_grad_() for weight in weights]
+        optimizer = PlannedOptimizer(engine, dict(zip(trained, shards, strict=True)), lr=1e-4)
         host = HostMemory(engine.link())
         for name, shard in zip(trained, shards, strict=True):
             shard.grad = torch.empty_like(shard)
             if name in engine.planned.decisions.offloaded_state:
                 offload_state_of(shard, host)
         optimizer.step()
-        optimizer.zero_grad()
 
         def step() -> None:
             with DeclaredKernels(engine.ranks.backend):
-                engine.run_step(batch, surrogate=True)
+                engine.run_as_planned(batch)
             for shard, weight in zip(shards, weights, strict=True):
-                shard.grad = None if weight.grad is None else local(weight.grad)
+                if shard is not weight and weight.grad is not None:
+                    shard.grad = local(weight.grad)
             optimizer.step()
 
         return peak_bytes(step, [*training_state(engine.model, optimizer), *batch.tensors.values()])

@@ -14,6 +14,7 @@ from shardplan.hf.fp32_tensors import precisions
 from shardplan.plan import Plan
 from shardplan.runtime.distributed.ranks import Pending, Ranks
 from shardplan.runtime.engine import Engine
+from shardplan.runtime.tensors.nf4 import Nf4Shard
 from shardplan.sharding.kernels.exchange import Counts
 from shardplan.sharding.kernels.local import has_data
 from shardplan.sharding.layout import Axes
@@ -98,7 +99,14 @@ def give_shards(engine: Engine, make_weight: MakeTensor, make_buffer: MakeTensor
             continue
         whole, stored = getattr(*places[0]), engine.planned.decisions.parameters[name].stored
         shape = [part.stop - part.start for part in shard_slices(whole.shape, stored, ranks)]
-        shard = make_weight(shape, stored_dtype(whole.dtype, precision_of[name]))
+        dtype, frozen = (
+            stored_dtype(whole.dtype, precision_of[name]),
+            engine.frozen_formats.get(name),
+        )
+        if frozen:
+            dtype = getattr(torch, frozen.dtype)
+        is_nf4 = frozen and frozen.is_nf4
+        shard = Nf4Shard.zeros(shape, dtype, ranks.device) if is_nf4 else make_weight(shape, dtype)
         replace_parameter(places, shard, stored, ranks)
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):

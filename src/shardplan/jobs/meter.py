@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.distributed.tensor import DTensor
 
-from shardplan.compat.torch_private import TorchDispatchMode
+from shardplan.compat.torch_private import TorchDispatchMode, shard_of
 from shardplan.runtime.optim.state_offload import is_offloaded
+from shardplan.runtime.tensors.nf4 import Nf4Shard, stored_tensors
 
 
 def peak_bytes(step_function: Callable[[], object], resident_tensors: Iterable[Tensor]) -> int:
@@ -20,7 +21,7 @@ def peak_bytes(step_function: Callable[[], object], resident_tensors: Iterable[T
     On a GPU this is the allocator's own peak. On a CPU, real or fake, it is the sum of the
     storages that ops return, so it leaves out scratch space inside a kernel.
     """
-    resident = [local(tensor) for tensor in resident_tensors]
+    resident = [part for tensor in resident_tensors for part in stored_tensors(local(tensor))]
     gc.collect()
     if device := next((tensor.device for tensor in resident if tensor.is_cuda), None):
         del resident
@@ -43,7 +44,7 @@ def peak_bytes(step_function: Callable[[], object], resident_tensors: Iterable[T
     return meter.peak
 
 
-def training_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[Tensor]:
+def training_state(model: nn.Module, optimizer: Any) -> list[Tensor]:
     """The tensors that live from one step to the next."""
     gradients = [parameter.grad for parameter in model.parameters()]
     states = [value for state in optimizer.state.values() for value in state.values()]
@@ -52,7 +53,7 @@ def training_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[T
 
 
 def local(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+    return shard_of(tensor).detach() if isinstance(tensor, DTensor) else tensor
 
 
 class _Meter(TorchDispatchMode):
@@ -82,7 +83,7 @@ class _Meter(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if any(issubclass(kind, DTensor) for kind in types):
+        if any(issubclass(kind, DTensor | Nf4Shard) for kind in types):
             return NotImplemented  # The op comes back here with local tensors.
         result = op(*args, **(kwargs or {}))
         if made := _storages(result):

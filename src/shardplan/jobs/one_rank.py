@@ -22,7 +22,7 @@ from shardplan.jobs.lone_rank import LoneRank, fill_with_noise, fullest_rank, gi
 from shardplan.jobs.machine import check_one_rank, this_machine
 from shardplan.jobs.meter import peak_bytes, training_state
 from shardplan.jobs.outcome import JobFailedError
-from shardplan.jobs.steps import planned_optimizer
+from shardplan.jobs.steps import PlannedOptimizer
 from shardplan.models import ModelSource
 from shardplan.plan import Plan
 from shardplan.runtime.apply import config_directory, trace_as_planned
@@ -87,9 +87,8 @@ def _measure(engine: Engine, batch: Batch, steps: int) -> dict[str, Any]:
     optimizer = _ready_to_train(engine)
 
     def step() -> None:
-        engine.run_step(batch, surrogate=True)
+        engine.run_as_planned(batch)
         optimizer.step()
-        optimizer.zero_grad()
 
     step()  # It makes the optimizer's state, and compiles.
     peak = peak_bytes(step, [*training_state(engine.model, optimizer), *batch.tensors.values()])
@@ -106,7 +105,7 @@ def _measure(engine: Engine, batch: Batch, steps: int) -> dict[str, Any]:
     }
 
 
-def _ready_to_train(engine: Engine) -> torch.optim.Optimizer:
+def _ready_to_train(engine: Engine) -> PlannedOptimizer:
     def empty(shape: list[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=engine.ranks.device)
 
@@ -122,7 +121,7 @@ def _ready_to_train(engine: Engine) -> torch.optim.Optimizer:
         if name in engine.planned.decisions.offloaded_state:
             offload_state_of(parameter, host)
     # The gradients are not the model's, so the weights are kept where they are.
-    return planned_optimizer(engine.plan, engine.model.parameters(), lr=0.0)
+    return PlannedOptimizer(engine, engine.parameters, lr=0.0)
 
 
 def _own_batch(engine: Engine, source: ModelSource) -> Batch:

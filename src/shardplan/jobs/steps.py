@@ -1,7 +1,8 @@
 """A training step with the planned optimizer, and its measured cost beside the estimate."""
 
+import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,16 @@ from torch import Tensor
 from shardplan.jobs.compare import rows_of
 from shardplan.jobs.meter import peak_bytes, training_state
 from shardplan.plan import Plan
+from shardplan.program.weight_formats import weight_format
 from shardplan.runtime.distributed.ranks import Ranks
+from shardplan.runtime.engine import Engine
 from shardplan.runtime.model import ShardedModel
 from shardplan.trace.trees import tree_leaves
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
+    "adamw-fused": partial(torch.optim.AdamW, fused=True),
+    "muon": torch.optim.Muon,
     "adam": torch.optim.Adam,
     "sgd": torch.optim.SGD,
     "sgd-momentum": partial(torch.optim.SGD, momentum=0.9),
@@ -27,18 +32,36 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 }
 
 
-def planned_optimizer(
-    plan: Plan, parameters: Iterable[Tensor], **options: Any
-) -> torch.optim.Optimizer:
-    # A group may be empty, as on a pipeline stage whose layers are all frozen.
-    groups = [{"params": [parameter for parameter in parameters if parameter.requires_grad]}]
-    return OPTIMIZERS[plan.config.train.optimizer](groups, **options)
+class PlannedOptimizer:
+    """The optimizer that a plan was priced with. Muon leaves some weights to AdamW."""
+
+    def __init__(self, engine: Engine, parameters: Mapping[str, Tensor], lr: float) -> None:
+        factored, train = engine.planned.decisions.factored, engine.plan.config.train
+        groups: dict[str, list[Tensor]] = {}
+        for name, parameter in parameters.items():
+            if kind := weight_format(train, factored, factored.graph.parameters[name]).optimizer:
+                groups.setdefault(kind, []).append(parameter)
+        self._optimizers = []
+        for kind, members in groups.items():
+            # A dry run's tensors are on the CPU, where torch would not choose as it does on a GPU.
+            has_choice = kind not in ("adamw-fused", "muon")
+            options = {"foreach": engine.ranks.backend.foreach_optimizer} if has_choice else {}
+            self._optimizers.append(OPTIMIZERS[kind](members, lr=lr, **options))
+
+    @property
+    def state(self) -> dict[Tensor, Any]:
+        return {p: state for each in self._optimizers for p, state in each.state.items()}
+
+    def step(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 class Trainer:
-    def __init__(self, model: ShardedModel, plan: Plan, learning_rate: float) -> None:
-        self._model = model
-        self._optimizer = planned_optimizer(plan, model.parameters(), lr=learning_rate)
+    def __init__(self, model: ShardedModel, learning_rate: float) -> None:
+        self._model, engine = model, model._shardplan
+        self._optimizer = PlannedOptimizer(engine, engine.parameters, learning_rate)
         self.loss = self.seconds = 0.0
         """Of the latest step."""
 
@@ -62,10 +85,12 @@ class Trainer:
 
     def _step(self, batch: dict[str, Any]) -> None:
         start = time.perf_counter()
-        loss = self._model._shardplan.forward_backward(batch, surrogate=True)
+        engine = self._model._shardplan
+        loss = engine.run_as_planned(engine.agree(batch, engine.cutter.step_rows))
         self._optimizer.step()
-        self._optimizer.zero_grad()
-        self.loss = loss.item()  # On a GPU this waits for the whole step.
+        if engine.ranks.backend.is_cuda:
+            torch.cuda.synchronize()
+        self.loss = math.nan if loss is None else loss.item()
         self.seconds = time.perf_counter() - start
 
 

@@ -51,7 +51,7 @@ def run(
     plan = up_to_date(plan, traced)
     torch.manual_seed(seed)
     sharded = shard(model, plan, traced, source.loss, weights=weights if in_shards else None)
-    trainer = Trainer(sharded, plan, learning_rate)
+    trainer = Trainer(sharded, learning_rate)
     times, peak = [], 0
     with ExitStack() as stack:
         lines = stack.enter_context(_open_log(log)) if log and speaks else None

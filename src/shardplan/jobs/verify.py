@@ -1,6 +1,7 @@
 """The job behind `shardplan verify`: one step sharded and unsharded, compared on rank 0."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,10 +16,13 @@ from shardplan.jobs.compare import (
     TOLERANCE,
     Difference,
     Results,
+    as_stored,
     differences,
     perturb_constant_weights,
     reference_batches,
+    sharded_outputs,
     sharded_step,
+    unsharded_outputs,
     unsharded_step,
     with_equal_counts,
 )
@@ -26,6 +30,7 @@ from shardplan.jobs.dropout import NoDropout, is_users, without_dropout
 from shardplan.jobs.steps import Trainer, measured_costs
 from shardplan.models import ModelSource
 from shardplan.plan import Plan, read_plan
+from shardplan.program.weight_formats import WeightFormat
 from shardplan.runtime.apply import config_directory, ranks_for, shard, trace_as_planned
 from shardplan.runtime.distributed.ranks import Ranks
 from shardplan.search.repricing import up_to_date
@@ -59,19 +64,21 @@ def verify(plan: Plan, source: ModelSource, seed: int = 0) -> dict[str, Any]:
     batch = with_equal_counts(model, batch)
     # cuDNN's TF32 convolutions alone would exceed the tolerance.
     with NoDropout(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        found = sharded_step(model, batch)
+        run = sharded_outputs if plan.config.train.forward_only else sharded_step
+        found = run(model, batch)
         checks = [_replicas_check(found, ranks)]
         if dist.get_rank() == 0:
             parts = reference_batches(model, batch)
             state = _random_state(ranks.device)
-            checks = _reference_checks(found, source, seed, parts, ranks.device) + checks
+            frozen = model._shardplan.frozen_formats
+            checks = _reference_checks(found, source, seed, parts, ranks.device, frozen) + checks
             if not all(c["passed"] for c in checks) and state != _random_state(ranks.device):
                 _refuse_users_random_ops(traced.graph)
     del found
     if steady is not traced:
         model = shard(_build(source, seed), plan, traced, source.loss)
     dist.barrier()
-    trainer = Trainer(model, plan, learning_rate=1e-5)
+    trainer = Trainer(model, learning_rate=1e-5)
     trainer.step(batch)
     peak = trainer.metered_step(batch)
     trainer.step(batch)
@@ -105,7 +112,12 @@ def _refuse_users_random_ops(graph: Graph) -> None:
 
 
 def _reference_checks(
-    found: Results, source: ModelSource, seed: int, batches: list[Any], device: torch.device
+    found: Results,
+    source: ModelSource,
+    seed: int,
+    batches: list[Any],
+    device: torch.device,
+    frozen: Mapping[str, WeightFormat],
 ) -> list[dict[str, Any]]:
     batches = [map_tree(batch, Tensor, lambda _, tensor: tensor.to(device)) for batch in batches]
 
@@ -113,11 +125,16 @@ def _reference_checks(
         model = _build(source, seed).to(device)
         precision_of = precisions(model, precision)
         for name, weight in model.named_parameters():
-            weight.data = weight.data.to(stored_dtype(weight.dtype, precision_of[name]))
+            dtype = stored_dtype(weight.dtype, precision_of[name])
+            if name in frozen:
+                weight.data = as_stored(weight.data, frozen[name])
+            weight.data = weight.data.to(dtype)
+        if source.config.train.forward_only:
+            return unsharded_outputs(model, batches, source.loss, precision)
         return unsharded_step(model, batches, source.loss, precision)
 
     expected, precision = reference("fp32"), source.config.train.precision
-    if not all(loss is not None and loss.isfinite() for loss in expected["loss"].values()):
+    if not all(loss is not None and loss.isfinite() for loss in expected.get("loss", {}).values()):
         raise InputError(
             "The unsharded model's loss is not finite on this batch, so there is nothing to "
             "compare with. Check model.inputs, or try another --seed."

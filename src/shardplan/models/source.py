@@ -13,6 +13,7 @@ from shardplan.building import build_without_weights, seeded
 from shardplan.config import Config
 from shardplan.errors import InputError
 from shardplan.hf.config import silenced
+from shardplan.hf.lora import import_peft, with_lora
 from shardplan.hf.source import HuggingFaceModel
 from shardplan.models.user_code import UserFunction, load_function
 from shardplan.trace.discovery import discover_inputs
@@ -112,14 +113,10 @@ class ModelSource:
         precision, on_cuda = self.config.train.precision, not self.config.cluster.is_cpu
         with silenced():
             traced = trace(model, inputs, precision=precision, loss=self.loss, on_cuda=on_cuda)
-        graph = traced.graph
-        if not any(graph.types[value].differentiable for value in graph.parameters.values()):
-            raise InputError("The model has no trainable parameter, so there is nothing to plan.")
-        if graph.loss is None or not graph.types[graph.loss].differentiable:
-            raise InputError(
-                f"The model's {'loss' if traced.has_loss else 'output'} depends on no trainable "
-                "parameter. Look for detach(), no_grad or argmax on the way to it."
-            )
+        if not self.config.train.forward_only:
+            _check_trainable(traced)
+        elif traced.graph.loss is None:
+            raise InputError("The model returns no floating-point tensor, so it cannot be priced.")
         if batch.masking == "packed" and (leak := describe_leak(traced)):
             raise InputError(f"batch.masking: {leak}")
         return traced
@@ -136,6 +133,8 @@ class ModelSource:
     def _constructor(self) -> Callable[[], nn.Module]:
         # Files are imported now, so that their own tensors are not made on the meta device.
         self._function("transform")
+        if self.config.model.lora:
+            import_peft()
         if self._hf:
             return self._hf.build
         factory, args = self._function("factory"), self.config.model.args
@@ -149,7 +148,25 @@ class ModelSource:
         transform = self._function("transform")
         if transform:
             model = _module_from(transform, model)
+        if self.config.model.lora:
+            model = with_lora(model, self.config.model.lora)
+        if self.config.train.forward_only:
+            return model.requires_grad_(False).eval()
         return model if model.training else model.train()
+
+
+def _check_trainable(traced: Trace) -> None:
+    graph = traced.graph
+    if not any(graph.types[value].differentiable for value in graph.parameters.values()):
+        raise InputError(
+            "The model has no trainable parameter. If it is not to be trained, set "
+            "train.forward_only = true."
+        )
+    if graph.loss is None or not graph.types[graph.loss].differentiable:
+        raise InputError(
+            f"The model's {'loss' if traced.has_loss else 'output'} depends on no trainable "
+            "parameter. Look for detach(), no_grad or argmax on the way to it."
+        )
 
 
 def _module_from(function: UserFunction, /, *args: Any, **kwargs: Any) -> nn.Module:

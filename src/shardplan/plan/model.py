@@ -129,6 +129,8 @@ class Memory(Record):
     activations: NonNegativeInt = 0
     temporary: NonNegativeInt = 0
     """Activation gradients, collective buffers and scratch space."""
+    shared: NonNegativeInt = 0
+    """What the plans of `cluster.shared_with` hold."""
 
 
 class Time(Record):
@@ -210,6 +212,8 @@ class Estimate(Record):
     step_time_s: NonNegativeFloat
     peak_memory_bytes: NonNegativeInt
     """Tensor bytes at the worst moment on the worst device."""
+    resident_bytes: NonNegativeInt = 0
+    """The weights, gradients and optimizer state of the device that has most."""
     communicator_bytes: NonNegativeInt = 0
     """Device memory that the NCCL communicators of one rank take, beside its tensors."""
     flops: NonNegativeInt

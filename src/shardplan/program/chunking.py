@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from shardplan.ir.edit import Editor, loss_only
 from shardplan.ir.graph import Graph, Named, Node, Operand
 
-HEAD_TERMS = "shardplan.head_terms"
+CLASS_TERMS, HEAD_TERMS = "shardplan.class_terms", "shardplan.head_terms"
 _COPIES = {"clone", "contiguous", "restride"}
 _RESHAPES = {"view", "reshape", "_unsafe_view", "flatten"}
 _MOST_CHUNKS = 16
@@ -67,7 +67,7 @@ def chunks_of(graph: Graph) -> int:
 
 
 def _heads(graph: Graph) -> dict[int, _Head]:
-    losses = (node for node in graph.nodes if node.op.name == "shardplan.class_terms")
+    losses = (node for node in graph.nodes if node.op.name == CLASS_TERMS)
     found = {node.outputs[0]: _head_of(graph, node.inputs[0]) for node in losses}
     return {value: head for value, head in found.items() if head}
 

@@ -1,10 +1,11 @@
 """Lowers decisions to the program that every rank runs: local ops between collectives."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
+from shardplan.config import Train
 from shardplan.ir.graph import TensorType
 from shardplan.ir.segments import Segment
 from shardplan.program.actions import VirtualStage, virtual_stages_of
@@ -181,6 +182,14 @@ def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
         tuple(wirings), decisions.cuts, decisions.checkpoints, offloads
     )
     return Program(decisions, tuple(segments), virtual_stages, layouts)
+
+
+def planned_program(train: Train, decisions: Decisions) -> Program:
+    """The one that a plan's estimate is for. Where the loss is chunked, it has no other outputs."""
+    if not train.forward_only:
+        return lower(decisions)
+    without_backward = replace(decisions, pipeline_schedule="forward-only")
+    return lower(without_backward, with_outputs=bool(decisions.factored.graph.outputs))
 
 
 def _lower_body(

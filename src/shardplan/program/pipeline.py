@@ -97,6 +97,8 @@ SCHEDULES: dict[str, Callable[[Pipeline, int, int], Iterator[Pass]]] = {
 @lru_cache(maxsize=4096)
 def most_in_flight(pipeline: Pipeline, stage: int, micro_batches: int) -> int:
     """The most forward passes whose activations wait for their backward on a stage."""
+    if pipeline.schedule == "forward-only":
+        return 0
     waiting = most = 0
     for each in pipeline.passes(stage, micro_batches):
         waiting += 1 if each.direction == "forward" else -1

@@ -161,8 +161,12 @@ def _with_messages(
             yield from up_to(needed, "wait_send", peer, being_sent[peer])
         yield each
         if target := consumer(each, pipeline):
-            yield Message("send", each, stage_of(target))
-            being_sent[stage_of(target)].append(each)
+            peer = stage_of(target)
+            if peer not in to_receive:
+                # Nothing will come back to show that the earlier sends have arrived.
+                yield from up_to(each, "wait_send", peer, being_sent[peer])
+            yield Message("send", each, peer)
+            being_sent[peer].append(each)
     for peer, sent in being_sent.items():
         yield from (Message("wait_send", source, peer) for source in sent)
 

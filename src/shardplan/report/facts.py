@@ -27,14 +27,27 @@ def cluster_words(plan: Plan) -> str:
     words = f"{cluster.devices:,} × {cluster.device}"
     if cluster.nodes > 1:
         words += f" in {cluster.nodes:,} nodes of {cluster.devices_per_node}"
+    if cluster.shared_with:
+        words += f", shared with {', '.join(cluster.shared_with)}"
     return words
+
+
+def _model_words(plan: Plan) -> str:
+    train, lora = plan.config.train, plan.config.model.lora
+    words = [model_name(plan), train.precision]
+    words.append("forward only" if train.forward_only else train.optimizer)
+    if lora:
+        words.append(f"LoRA of rank {lora.rank}")
+    if train.frozen_precision:
+        words.append(f"frozen weights in {train.frozen_precision}")
+    return ", ".join(words)
 
 
 def setting(plan: Plan) -> list[tuple[str, str]]:
     train = plan.config.train
     rows = [
         ("Degrees", layouts.degrees_words(plan)),
-        ("Model", f"{model_name(plan)}, {train.precision}, {train.optimizer}"),
+        ("Model", _model_words(plan)),
         ("Cluster", cluster_words(plan)),
         ("Mesh", _mesh(plan)),
     ]

@@ -14,7 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardplan.checkpoint.materialize import materialize
+from shardplan.compat import torchao
 from shardplan.errors import InputError, StalePlanError, TraceError
+from shardplan.hf.lora import check_lora, scaled_as_planned, settings_of, with_lora
 from shardplan.models import load_loss
 from shardplan.plan import Plan, read_plan
 from shardplan.plan.names import Lookup
@@ -44,7 +46,8 @@ def apply(
     """Shard `model` in place as `plan` says, and return it. Every rank calls this.
 
     A model with real tensors starts from rank 0's. A model on the meta device gets only this
-    rank's shards, from `weights` or from its own initialisation under rank 0's seed.
+    rank's shards, from `weights` or from its own initialisation under rank 0's seed. If the plan
+    has `model.lora` and the model has no adapters, PEFT adds them, and its wrapper is returned.
 
     Args:
         plan: the plan's path. Under `shardplan apply PLAN -- SCRIPT` it may be left out.
@@ -54,22 +57,45 @@ def apply(
     Raises:
         StalePlanError: on every rank, if any rank's model is not the planned one.
     """
-    path = plan or os.environ.get(PLAN_VARIABLE)
-    if not path:
-        raise InputError("Pass the plan's path, or launch with `shardplan apply PLAN -- SCRIPT`.")
+    path = plan_path(plan)
     # The script may still be inside the `torch.device("meta")` in which it built the model.
     with torch.device("cpu"):
-        loaded = _agreed_plan(Path(path))
+        loaded = agreed_plan(path)
         ranks = ranks_for(loaded)
         if notice := cpu_notice(loaded.config.cluster, ranks):
             warnings.warn(notice, stacklevel=2)
+        lora, directory = loaded.config.model.lora, config_directory(loaded, path)
         with together(ranks):
-            loss = load_loss(loaded.config, config_directory(loaded, path))
-            traced = trace_as_planned(model, loaded, loss)
-        return shard(model, loaded, traced, loss, weights=weights, fresh=fresh)
+            loss = load_loss(loaded.config, directory)
+            model = _prepared(model, loaded)
+        with scaled_as_planned(model, lora):
+            with together(ranks):
+                traced = trace_as_planned(model, loaded, loss)
+            return shard(model, loaded, traced, loss, weights=weights, fresh=fresh)
 
 
-def _agreed_plan(path: Path) -> Plan:
+def plan_path(given: str | os.PathLike[str] | None) -> Path:
+    path = given or os.environ.get(PLAN_VARIABLE)
+    if not path:
+        raise InputError("Pass the plan's path, or launch with `shardplan apply PLAN -- SCRIPT`.")
+    return Path(path)
+
+
+def _prepared(model: nn.Module, plan: Plan) -> nn.Module:
+    """With what the config asks for, and the script has not done itself."""
+    config = plan.config
+    if isinstance(model, ShardedModel):
+        return model
+    if config.train.frozen_precision == "nf4":
+        torchao.check_installed()
+    if config.model.lora and settings_of(model):
+        check_lora(model, config.model.lora)
+    elif config.model.lora:
+        model = with_lora(model, config.model.lora)
+    return model.requires_grad_(False).eval() if config.train.forward_only else model
+
+
+def agreed_plan(path: Path) -> Plan:
     """Ranks with different meshes would hang in making their groups, so this comes first."""
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
@@ -126,6 +152,9 @@ def _trace_in_planned_modes(model: nn.Module, plan: Plan, loss: LossFunction | N
         on_cuda=not plan.config.cluster.is_cpu,
         with_reads=True,
     )
+    if plan.config.train.forward_only:
+        model.eval()
+        return attempt()
     resting = {path: module for path, module in model.named_modules() if not module.training}
     if model.training and resting and not first_difference(plan, (traced := attempt()).graph):
         return traced
@@ -173,7 +202,8 @@ def shard(
     }
     source = None if weights is None else os.fspath(weights)
     patterns = [fresh] if isinstance(fresh, str) else fresh
-    engine.absent = materialize(model, stored, ranks, plan.config.train.precision, source, patterns)
+    precision, frozen = plan.config.train.precision, engine.frozen_formats
+    engine.absent = materialize(model, stored, ranks, precision, frozen, source, patterns)
     if offloaded := decisions.offloaded_state & stored.keys():
         host = HostMemory(engine.link())
         for name in offloaded:
@@ -181,6 +211,8 @@ def shard(
     model.__class__ = cast(Any, sharded_class(cast(Any, type(model))))
     model._shardplan = cast(Any, engine)
     in_eval_mode = traced.reads.in_eval_mode if traced.reads else _left_in_eval_mode(model)
+    if plan.config.train.forward_only:
+        in_eval_mode = dict(model.named_modules())
     with _keeping_modes(model), torch.enable_grad():
         for path, module in model.named_modules():
             module.training = path not in in_eval_mode

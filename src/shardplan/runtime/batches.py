@@ -30,7 +30,9 @@ from shardplan.trace.trees import map_tree, tree_leaves
 _MOST_LENGTHS = HEADER_LENGTH - 7
 """Any further lengths must be equal on all ranks."""
 _MASK = "attention_mask"
-_PADDING = {"labels": -100, "attention_mask": 0, "decoder_attention_mask": 0, "position_ids": 0}
+_MASKINGS = _MASK, "position_ids"
+IGNORED = -100
+_PADDING = {"labels": IGNORED, "attention_mask": 0, "decoder_attention_mask": 0, "position_ids": 0}
 _PADDING |= {"input_ids": 0, "decoder_input_ids": 0, "token_type_ids": 0}
 _DIFFERENT_BATCHES = (
     "Ranks that share a data shard were given different batches. Build the sampler from "
@@ -80,6 +82,8 @@ class BatchRules:
     """The arguments of `forward`."""
     against_packing: str | None
     """Why a packed row is refused, if it is."""
+    is_strict: bool = True
+    """Whether masks and lengths that the plan did not price are refused."""
 
     @staticmethod
     def of(model: nn.Module, plan: Plan, traced: Trace, ranks: Ranks) -> "BatchRules":
@@ -116,9 +120,8 @@ class BatchRules:
         common = {path: tensors[path] for path, each in placeholders.items() if not each.is_batched}
         is_shared = self.ranks.world_size > self._replicas
         sums, flags = self._read(tensors if is_shared else common, given)
-        problem = next(
-            (fault for fault in (_IS_PADDED, self.against_packing) if fault in flags), problem
-        )
+        if self.is_strict:
+            problem = self._masking_fault(flags) or problem
         form = _hash(arguments, mode, surplus, [sums[path] for path in common])
         seed = int(torch.randint(2**62, (), device="cpu"))
         header = [bool(problem), form, seed if dist.get_rank() == 0 else None, usable.slots]
@@ -154,6 +157,37 @@ class BatchRules:
             mask = arguments[_MASK]
             arguments[_MASK] = Placeholder(mask.dtype, mask.shape, is_ones=True)
         return Batch(arguments, tensors, longest, lengths, shares, seeds[0], everywhere)
+
+    def check_masking(self, given: Mapping[str, Any]) -> None:
+        """What `agree` would say of this batch's padding and packing, with no other rank."""
+        if fault := self._masking_fault(self._read({}, given)[1]):
+            raise InputError(fault)
+
+    def joined(self, batches: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+        """The rows of several batches as one batch, or None if padding them would change it."""
+        first, joined = batches[0], {}
+        if len(batches) == 1:
+            return dict(first)
+        if any(batch.keys() != first.keys() for batch in batches):
+            return None
+        is_masked = any(name in first and name in self.planned.tensors for name in _MASKINGS)
+        for name, example in first.items():
+            parts = [batch[name] for batch in batches]
+            if not isinstance(example, Tensor):
+                if tree_leaves(parts, Tensor) or parts.count(example) < len(parts):
+                    return None
+                joined[name] = example
+                continue
+            if len({part.shape[1:] for part in parts}) > 1:
+                if not is_masked or name not in _PADDING or example.dim() != 2:
+                    return None
+                length = max(part.shape[1] for part in parts)
+                parts = [self._padded(name, part, length) for part in parts]
+            planned = self.planned.tensors.get(name)
+            if not example.dim() or (planned and not planned.is_batched):
+                return None
+            joined[name] = torch.cat(parts)
+        return joined
 
     def with_only_row_everywhere(self, batch: Batch) -> Batch:
         """For a step of one row. It passes through the host, but comes at most once an epoch."""
@@ -195,6 +229,9 @@ class BatchRules:
         values = read_together(samples | flags)
         sums = {path: zlib.crc32(values[path]) for path in samples}
         return sums, {flag for flag in flags if any(values[flag])}
+
+    def _masking_fault(self, flags: set[str]) -> str | None:
+        return next((fault for fault in (_IS_PADDED, self.against_packing) if fault in flags), None)
 
     def _has_unplanned_mask(self, given: Mapping[str, Any]) -> bool:
         mask = given.get(_MASK)
@@ -250,7 +287,8 @@ class BatchRules:
             elif name == BATCH:
                 fits &= sizes.setdefault(name, size) == size
             else:
-                fits &= size <= self.planned.sizes[name] and (size > 0 or not len(tensor))
+                fits &= size <= self.planned.sizes[name] or not self.is_strict
+                fits &= size > 0 or not len(tensor)
                 if sizes.setdefault(name, size) != size:
                     shape[dim] = own = f"{name}_{len(sizes)}"
                     sizes[own] = size
@@ -314,9 +352,11 @@ class BatchRules:
                 'one length, or pass an attention_mask and plan with batch.masking = "padded".'
             )
         for path in paths:
-            value = self.pad_token if path.endswith("input_ids") else _PADDING[path]
-            missing = length - tensors[path].shape[1]
-            tensors[path] = torch.nn.functional.pad(tensors[path], (0, missing), value=value)
+            tensors[path] = self._padded(path, tensors[path], length)
+
+    def _padded(self, name: str, tensor: Tensor, length: int) -> Tensor:
+        value = self.pad_token if name.endswith("input_ids") else _PADDING[name]
+        return torch.nn.functional.pad(tensor, (0, length - tensor.shape[1]), value=value)
 
 
 def _placeholder(tensor: Tensor, shape: Sequence[int | str]) -> Placeholder:

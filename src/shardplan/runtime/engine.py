@@ -4,10 +4,10 @@ The ranks agree on the batch (`batches`), a trace is chosen for it (`traces`), i
 (`micro_batches`), and the trace's program runs (`execution`).
 """
 
-import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -15,33 +15,35 @@ from torch import Tensor, nn
 
 from shardplan.checkpoint.materialize import Absent
 from shardplan.errors import InputError
-from shardplan.ir.graph import Operand
 from shardplan.ir.sizes import BATCH, Sizes
 from shardplan.plan import Plan
 from shardplan.program.binding import bind, training_graph
-from shardplan.program.chunking import chunks_of
 from shardplan.program.lower import lower
 from shardplan.program.upgrade import upgraded
+from shardplan.program.weight_formats import frozen_formats
 from shardplan.runtime import misuse
 from shardplan.runtime.batches import Batch, BatchRules
 from shardplan.runtime.distributed.ranks import Ranks
-from shardplan.runtime.execution.evaluation import JoinedOutput
+from shardplan.runtime.execution.accumulation import Accumulator
+from shardplan.runtime.execution.evaluation import JoinedOutputs
 from shardplan.runtime.execution.executable import Executable
-from shardplan.runtime.execution.executor import evaluate, train
+from shardplan.runtime.execution.executor import OnResults, train
 from shardplan.runtime.execution.frame import MicroBatch
 from shardplan.runtime.execution.input_gradients import InputGradients
 from shardplan.runtime.execution.offload import HostLink, HostMemory, link_to_host
-from shardplan.runtime.execution.passes import InFlight, StepState
-from shardplan.runtime.execution.script_backward import AwaitingBackward, attached
+from shardplan.runtime.execution.passes import StepState
+from shardplan.runtime.forward_call import ForwardCall
 from shardplan.runtime.memory_warnings import MemoryWarnings
 from shardplan.runtime.micro_batches import BatchCutter
-from shardplan.runtime.traces.chooser import TraceChooser
+from shardplan.runtime.token_scores import TokenScores, token_scores
+from shardplan.runtime.traces.chooser import Choose, TraceChooser
 from shardplan.runtime.traces.retracing import warn
 from shardplan.runtime.traces.variants import Form, Variant
 from shardplan.sharding.factored import factorings
 from shardplan.trace.tracer import LossFunction, Trace
-from shardplan.trace.trees import map_tree
+from shardplan.trace.trees import tree_leaves
 
+ANY_ROWS = sys.maxsize
 _TO_EVALUATE = "For the loss alone, call the model itself: model(**batch)."
 
 
@@ -55,15 +57,21 @@ class Engine:
         self.host = cache(lambda: HostMemory(self.link()))
         self.absent = Absent()
         self._loss = loss
-        self._memory = MemoryWarnings(plan)
-        self._rules = BatchRules.of(model, plan, traced, ranks)
+        self.memory = MemoryWarnings(plan)
+        self.rules = BatchRules.of(model, plan, traced, ranks)
         factoring = factorings(training_graph(plan, traced.graph), tuple(traced.inputs.batched))
         decisions = bind(plan, factoring.on(ranks.mesh))
         self.planned = Variant(traced, decisions, Form.of(traced.inputs.arguments))
         self.parameter_stages = lower(decisions).parameter_stages
         """The pipeline stages that hold each parameter."""
         self.cutter = BatchCutter(model, plan, ranks)
-        self.traces = TraceChooser(model, plan, self.planned, self._memory)
+        self.traces = TraceChooser(model, plan, self.planned, self.memory)
+        self.accumulator = Accumulator(self.memory.has_room_for_unreduced)
+        self.frozen_formats = frozen_formats(plan.config.train, decisions.factored)
+        self.handle_call: Callable[[Mapping[str, Any]], Any] = self.call
+        """What a call of the model does. A trainer puts its own here."""
+        self.averages_plain_gradients = False
+        """Whether a trainer averages, over the data ranks, the gradients of unsharded tensors."""
 
     def start_watching(self) -> None:
         """Call this once the model is sharded, with its modules in the modes that were traced."""
@@ -77,59 +85,70 @@ class Engine:
 
     def call(self, given: Mapping[str, Any]) -> Any:
         """What the model's own `forward` returns, for this rank's rows."""
-        cutter, wants_grad = self.cutter, torch.is_grad_enabled()
-        if self.ranks.pipeline_degree > 1 and wants_grad:
+        if not self._wants_grad(given):
+            return self.outputs(given, self.cutter.step_rows)
+        if self.ranks.pipeline_degree > 1:
             raise InputError(
                 "Under pipeline stages, train with model.forward_backward(**batch). Calling the "
                 "model itself works only under torch.no_grad()."
             )
-        batch = self.agree(given, cutter.micro_rows if wants_grad else cutter.step_rows)
-        sizes = [cutter.whole_sizes(batch)]
-        variant = self.traces.for_outputs(batch, sizes)
-        graph = variant.decisions.factored.graph
-        is_scalar = all(not graph.types[value].shape for value in graph.outputs)
-        batch = self._runnable(variant, batch, sizes, may_share=is_scalar)
-        own_sizes = {**batch.lengths, BATCH: batch.shares[cutter.data_rank]}
-        self._memory.check_outputs(graph, own_sizes, chunks_of(graph) > 1)
-        if wants_grad:
-            results = self._forward_for_script(variant, batch)
-        elif cut := self._in_parts(variant, batch):
-            variant, results = cut, self._evaluate_in_parts(cut, batch, own_sizes)
-        else:
-            results = self._evaluate(variant, cutter.uncut(variant, batch))
-        return _as_forward_returns_them(results, variant, batch)
+        return self.outputs(given, self.cutter.micro_rows)
 
-    def forward_backward(self, given: Mapping[str, Any], *, surrogate: bool = False) -> Tensor:
+    def outputs(self, given: Mapping[str, Any], most_rows: int = ANY_ROWS) -> Any:
+        """The same for any rows and stages. Beyond one micro-batch, training runs forward twice."""
+        with torch.set_grad_enabled(self._wants_grad(given)):
+            batch = self.agree(given, most_rows)
+            return ForwardCall(self, batch, self.traces.for_outputs).outputs()
+
+    @torch.no_grad()
+    def loss(self, given: Mapping[str, Any]) -> Tensor:
+        batch = self.agree(given, ANY_ROWS)
+        return ForwardCall(self, batch, self.traces.for_loss_alone).results()[0]
+
+    def token_scores(self, given: Mapping[str, Any]) -> TokenScores:
+        with torch.set_grad_enabled(self._wants_grad(given)):
+            call = ForwardCall(self, self.agree(given, ANY_ROWS), self.traces.for_token_scores)
+            return token_scores(call.results(), call.graph, call.batch)
+
+    def forward_backward(
+        self, given: Mapping[str, Any], *, surrogate: bool = False, scale: float = 1
+    ) -> Tensor:
         """With `surrogate`, a model that returns no loss trains on the one it was priced with."""
         if torch.is_inference_mode_enabled():
             raise InputError(f"forward_backward cannot run under inference_mode. {_TO_EVALUATE}")
         if not torch.is_grad_enabled():
             warn(f"forward_backward adds to the gradients even under no_grad. {_TO_EVALUATE}")
         with torch.enable_grad():
-            return self.run_step(self.agree(given, self.cutter.step_rows), surrogate=surrogate)
+            return self._run_step(self.agree(given, self.cutter.step_rows), surrogate, scale)
 
-    def run_step(self, batch: Batch, *, surrogate: bool = False) -> Tensor:
-        """`forward_backward` for a batch that the ranks have agreed on. It reads no values."""
-        sizes = self.cutter.micro_batch_sizes(batch)
-        variant = self.traces.for_loss(batch, sizes)
-        batch = self._runnable(variant, batch, sizes, may_share=True)
-        misuse.refuse_untrainable(variant, self.planned, len(sizes), surrogate)
-        executable = self.executable(variant, with_outputs=False)
-        self._memory.check_kept_gradients(executable, self.parameters)
-        gradients = InputGradients(executable, batch)
-        micro_batches = self.cutter.cut(variant, batch, gradients)
-        update_buffers = partial(self._update_buffers, variant)
-        loss = train(executable, self.parameters, micro_batches, update_buffers)
-        gradients.backward()
-        return loss
+    def scored_forward_backward(self, given: Mapping[str, Any], scale: float) -> TokenScores:
+        batch = self.agree(given, self.cutter.step_rows)
+        variant, batch = self._for_training(self.traces.for_token_scores, batch, surrogate=False)
+        executable = self.executable(variant, with_outputs=True)
+        own_sizes = {**batch.lengths, BATCH: batch.shares[self.cutter.data_rank]}
+        joined = JoinedOutputs(executable, own_sizes)
+        loss = self._train(executable, variant, batch, scale, joined.add)
+        results = [loss, *joined.on_every_stage()[1:]]
+        return token_scores(results, variant.decisions.factored.graph, batch)
 
-    def agree(self, given: Mapping[str, Any], most_rows: int) -> Batch:
+    def run_as_planned(self, batch: Batch) -> Tensor | None:
+        """The step that the plan prices, and its loss if it trains. This reads no values."""
+        if not self.plan.config.train.forward_only:
+            return self._run_step(batch, surrogate=True, scale=1)
+        is_chunked = self.plan.loss_chunks > 1
+        with torch.no_grad():
+            choose = self.traces.for_loss_alone if is_chunked else self.traces.for_outputs
+            ForwardCall(self, batch, choose).results()
+        return None
+
+    def agree(self, given: Mapping[str, Any], most_rows: int, is_strict: bool = True) -> Batch:
         """All the checks of a call, with which the ranks settle what to run."""
         mode = "train" if self.model.training else "eval", torch.is_grad_enabled()
         problem = misuse.gradient_hook(self.parameters)
         if self.ranks.pipeline_degree > 1 and torch.is_grad_enabled():
             problem = problem or misuse.freezing_under_stages(self.parameters, self.planned)
-        return self._rules.agree(given, most_rows, mode, problem, self.traces.usable)
+        rules = self.rules if is_strict else replace(self.rules, is_strict=False)
+        return rules.agree(given, most_rows, mode, problem, self.traces.usable)
 
     def executable(self, variant: Variant, with_outputs: bool) -> Executable:
         if with_outputs not in variant.executables:
@@ -141,13 +160,13 @@ class Engine:
             variant.executables[with_outputs] = executable
         return variant.executables[with_outputs]
 
-    def _runnable(
+    def runnable(
         self, variant: Variant, batch: Batch, sizes: Sequence[Sizes], may_share: bool
     ) -> Batch:
         is_uneven = variant.has_fixed_rows and len(set(batch.shares)) > 1
         if is_uneven and may_share and sum(batch.shares) == 1:
             # A graph for exactly one row has no dim to split, so every rank runs that row.
-            batch, is_uneven = self._rules.with_only_row_everywhere(batch), False
+            batch, is_uneven = self.rules.with_only_row_everywhere(batch), False
         if is_uneven or not all(map(variant.holds_for, sizes)):
             raise InputError(
                 "The model's code depends on the exact batch size or length, and cannot run this "
@@ -155,76 +174,59 @@ class Engine:
             )
         return batch
 
-    def _forward_for_script(self, variant: Variant, batch: Batch) -> list[Tensor]:
-        """The outputs, on which the script then calls `backward`."""
-        executable, graph = self.executable(variant, True), variant.decisions.factored.graph
-        self._memory.check_kept_gradients(executable, self.parameters)
-        # The script may fill its input tensors again before that.
-        device = self.ranks.device
-        copies = {k: t.clone() if t.device == device else t for k, t in batch.tensors.items()}
-        batch = replace(batch, tensors=copies)
-        step, gradients = StepState(executable, self.parameters), InputGradients(executable, batch)
-        (whole_model,) = executable.program.virtual_stages
-        micro_batch = self.cutter.uncut(variant, batch, gradients)
-        flight = InFlight(step, whole_model, micro_batch, is_last=True)
-        results = flight.forward_pass({})
-        self._update_buffers(variant, results)
-        tracked = [i for i, v in enumerate(graph.outputs) if graph.types[v].differentiable]
-        if not tracked:
-            return results
-        reached = executable.program.reaches_gradient
-        trained = {n: p for n, p in self.parameters.items() if graph.parameters[n] in reached}
-        read_again = {name: p for name, p in trained.items() if p.dim() > 1}
-        for name, value in graph.buffers.items():
-            if name not in graph.updates and graph.consumers.get(value):
-                read_again[name] = self.model.get_buffer(name)
-        pending = AwaitingBackward(flight, step, gradients, list(trained.values()), read_again)
-        return attached(pending, results, tracked)
+    def check_kept_gradients(self, executable: Executable) -> None:
+        self.memory.check_kept_gradients(executable, self.parameters, self.accumulator.is_waiting)
 
-    def _in_parts(self, whole: Variant, batch: Batch) -> Variant | None:
-        """The variant with which to evaluate more rows than one micro-batch has."""
-        cutter = self.cutter
-        if max(batch.shares) <= cutter.micro_rows:
-            return None
-        sizes = [cutter.whole_sizes(batch), *cutter.micro_batch_sizes(batch)]
-        cut = self.traces.for_outputs_in_parts(whole, batch, sizes)
-        if cut is None:
-            self._memory.check_uncut(math.ceil(max(batch.shares) / cutter.micro_rows))
-        return cut
-
-    def _evaluate_in_parts(self, variant: Variant, batch: Batch, own_sizes: Sizes) -> list[Tensor]:
-        factored = variant.decisions.factored
-        outputs = [JoinedOutput(factored, value, own_sizes) for value in factored.graph.outputs]
-        for micro_batch in self.cutter.cut(variant, batch):
-            for output, part in zip(outputs, self._evaluate(variant, micro_batch), strict=False):
-                output.add(part, micro_batch.sizes)
-                del part
-        return [output.result() for output in outputs]
-
-    def _evaluate(self, variant: Variant, micro_batch: MicroBatch) -> list[Tensor]:
-        executable = self.executable(variant, with_outputs=True)
-        results = evaluate(executable, self.parameters, micro_batch)
-        self._update_buffers(variant, results)
-        return results
+    def input_gradients(self, executable: Executable, batch: Batch) -> InputGradients:
+        return InputGradients(executable, batch, self.averages_plain_gradients)
 
     @torch.no_grad()
-    def _update_buffers(self, variant: Variant, results: list[Tensor]) -> None:
+    def update_buffers(self, variant: Variant, results: list[Tensor]) -> None:
         """A program's last results are the buffers' new values."""
         updates = variant.trace.graph.updates
         for name, value in zip(updates, results[len(results) - len(updates) :], strict=True):
             self.model.get_buffer(name).copy_(value)
 
+    def _wants_grad(self, given: Mapping[str, Any]) -> bool:
+        """Scripts often call a frozen teacher outside `no_grad`."""
+        if self.plan.config.train.forward_only and torch.is_grad_enabled():
+            return any(tensor.requires_grad for tensor in tree_leaves(given, Tensor).values())
+        return torch.is_grad_enabled()
 
-def _as_forward_returns_them(results: list[Tensor], variant: Variant, batch: Batch) -> Any:
-    """In the model's own structure, and without the padding that evened out the ranks' lengths."""
-    graph = variant.decisions.factored.graph
+    def _run_step(self, batch: Batch, surrogate: bool, scale: float) -> Tensor:
+        variant, batch = self._for_training(self.traces.for_loss, batch, surrogate)
+        return self._train(self.executable(variant, with_outputs=False), variant, batch, scale)
 
-    def own_part(_: str, output: Operand) -> Tensor:
-        tensor = results[output.index]
-        for dim, size in enumerate(graph.types[graph.outputs[output.index]].shape):
-            length = batch.own_lengths.get(repr(size), tensor.shape[dim])
-            if length != tensor.shape[dim]:
-                tensor = tensor.narrow(dim, 0, length)
-        return tensor
+    def _for_training(self, choose: Choose, batch: Batch, surrogate: bool) -> tuple[Variant, Batch]:
+        if self.plan.config.train.forward_only:
+            raise InputError(
+                "This model's plan has train.forward_only = true, so it cannot be trained. Call "
+                "the model itself, or remove the key and plan again."
+            )
+        sizes = self.cutter.micro_batch_sizes(batch)
+        variant = choose(batch, sizes)
+        batch = self.runnable(variant, batch, sizes, may_share=True)
+        misuse.refuse_untrainable(variant, self.planned, len(sizes), surrogate)
+        return variant, batch
 
-    return map_tree(variant.trace.output, Operand, own_part)
+    def _train(
+        self,
+        executable: Executable,
+        variant: Variant,
+        batch: Batch,
+        scale: float,
+        on_results: OnResults = lambda *_: None,
+    ) -> Tensor:
+        def note_results(micro_batch: MicroBatch, results: list[Tensor]) -> None:
+            self.update_buffers(variant, results)
+            on_results(micro_batch, results)
+
+        self.check_kept_gradients(executable)
+        inputs = self.input_gradients(executable, batch)
+        parts = self.cutter.cut(variant, batch, inputs)
+        parts = [replace(each, weight=each.weight * scale) for each in parts]
+        step = StepState(executable, self.parameters)
+        with self.accumulator.collecting(step):
+            loss = train(step, parts, note_results)
+        inputs.backward()
+        return loss

@@ -2,41 +2,46 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from shardplan.compat.torch_private import DDP_FIRST_LOOKUP
 from shardplan.errors import InputError
 
 _EXPORT = "call shardplan.save on every rank, then shardplan.export"
 _BEFORE = "Do that before shardplan.apply, and in the config's model.transform."
 _REFUSED_METHODS = {
-    "generate": f"To generate, {_EXPORT}, and load the export with from_pretrained.",
     "save_pretrained": f"To write the whole model, {_EXPORT}.",
     "push_to_hub": f"To publish the model, {_EXPORT}, and upload the export.",
     "gradient_checkpointing_enable": "The plan decides what is recomputed: set search.recompute.",
     "resize_token_embeddings": _BEFORE,
 }
-# What each wrapper looks up on a model before it changes anything.
-_WRAPPERS = {
-    DDP_FIRST_LOOKUP: "This model already reduces its gradients. Remove DistributedDataParallel.",
-    "_is_accelerate_prepared": (
-        "Trainer and Accelerator.prepare would split the batches and scale the loss a second time. "
-        "Train a sharded model in a loop around model.forward_backward, as in examples/lora.py."
-    ),
-}
-_CONVERSIONS = ("to", "to_empty", "type", "cpu", "cuda", "half", "bfloat16", "float", "double")
+_ACCELERATES_FIRST_LOOKUP = "_is_accelerate_prepared"
 
 
 class Guarded(nn.Module):
     def __getattr__(self, name: str) -> Any:
-        if name in _WRAPPERS:
-            raise InputError(_WRAPPERS[name])
+        if name == _ACCELERATES_FIRST_LOOKUP:
+            raise InputError(
+                "Trainer and Accelerator.prepare would split the batches and scale the loss a "
+                "second time. Use shardplan.trainer(Trainer) in place of Trainer, or train in a "
+                "loop around model.forward_backward."
+            )
         found = super().__getattr__(name)
         # A wrapper such as PEFT's passes these on to the model inside it.
         return partial(_refusal(name), self) if name in _REFUSED_METHODS else found
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `half` and their like end here, even when they are called on a module around it."""
+        for dtype, device in {(p.dtype, p.device) for p in self.parameters()}:
+            sample = torch.empty(0, dtype=dtype, device=device)
+            if fn(sample) is not sample:
+                raise InputError(
+                    f"This conversion would change a sharded model, whose weights are {dtype} on "
+                    f"{device} as the plan says. Remove the call; train.precision sets the dtype."
+                )
+        return self
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise InputError(
@@ -47,8 +52,7 @@ class Guarded(nn.Module):
 
 def refusals_for(original: type[nn.Module]) -> dict[str, Any]:
     """The methods that override those of a model's own class."""
-    refused = {name: _refusal(name) for name in _REFUSED_METHODS if hasattr(original, name)}
-    return refused | {name: _idle_conversion(name) for name in _CONVERSIONS}
+    return {name: _refusal(name) for name in _REFUSED_METHODS if hasattr(original, name)}
 
 
 def _refusal(name: str) -> Callable[..., Any]:
@@ -58,17 +62,14 @@ def _refusal(name: str) -> Callable[..., Any]:
     return refuse
 
 
-def _idle_conversion(name: str) -> Callable[..., Any]:
-    def convert(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        for dtype, device in {(p.dtype, p.device) for p in self.parameters()}:
-            probe, sample = nn.Module(), torch.empty(0, dtype=dtype, device=device)
-            probe.register_buffer("sample", sample)
-            result = getattr(probe, name)(*args, **kwargs).sample
-            if name == "to_empty" or (result.dtype, result.device) != (dtype, device):
-                raise InputError(
-                    f"{name}() would change a sharded model, whose weights are {dtype} on {device} "
-                    "as the plan says. Remove the call; train.precision sets the dtype."
-                )
-        return self
+def _refuse_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is None or not isinstance(parent, nn.parallel.DistributedDataParallel):
+        return
+    if any(isinstance(module, Guarded) for module in child.modules()):
+        raise InputError(
+            "A sharded model already reduces its gradients. Remove DistributedDataParallel; with "
+            "Lightning, pass strategy=shardplan.LightningStrategy()."
+        )
 
-    return convert
+
+nn.modules.module.register_module_module_registration_hook(_refuse_ddp)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, wraps
 from typing import Any
@@ -15,6 +15,7 @@ from shardplan.errors import InputError
 from shardplan.ir.segments import segment_name
 from shardplan.runtime.distributed.ranks import all_gather_single
 from shardplan.runtime.engine import Engine
+from shardplan.runtime.generation import generate
 from shardplan.runtime.guards import Guarded, refusals_for
 
 _EPSILON = 1e-6
@@ -48,7 +49,7 @@ class ShardedModel(Guarded):
         if "forward" in vars(self) and _decorates_sharded_forward(self.forward):
             return self.forward(*args, **kwargs)
         # The trace holds whatever the model's hooks do, and a `forward` that was assigned to it.
-        return self._run_sharded(self._shardplan.call, args, kwargs)
+        return self._run_sharded(self._shardplan.handle_call, args, kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._shardplan.traces.is_tracing:
@@ -57,7 +58,7 @@ class ShardedModel(Guarded):
         # A wrapper that the script has assigned is running now, so the trace must not hold it too.
         wrapper = attributes.pop("forward", None)
         try:
-            return self._run_sharded(self._shardplan.call, args, kwargs)
+            return self._run_sharded(self._shardplan.handle_call, args, kwargs)
         finally:
             if wrapper is not None:
                 attributes["forward"] = wrapper
@@ -70,9 +71,9 @@ class ShardedModel(Guarded):
         return self._run_sharded(self._shardplan.forward_backward, args, batch)
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """Changes nothing, so that a loop written for DDP runs. `forward_backward` is what
-        saves the reductions between micro-batches."""
-        return nullcontext()
+        """Backward passes inside it add up their gradients on each rank, as under DDP or FSDP. The
+        next one outside it reduces them all, and so does reading `.grad`."""
+        return self._shardplan.accumulator.putting_off("everything")
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -141,4 +142,6 @@ def sharded_class(original: type[nn.Module]) -> type[ShardedModel]:
 
     namespace = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     methods = {"forward": forward, **refusals_for(original)}
+    if hasattr(original, "generate") or hasattr(original, "get_base_model"):
+        methods["generate"] = generate
     return type(original.__name__, (ShardedModel, original), namespace | methods)

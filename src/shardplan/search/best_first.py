@@ -125,7 +125,8 @@ class Search:
             if least_memory(space) > space.cost_model.memory_limit:
                 yield from work_on(later) if later else [math.inf]
                 return
-            bounds = Bounds(space, self.best.to_beat, space.cost_model.memory_limit)
+            room = space.cost_model.memory_limit - space.cost_model.config.cluster.shared_bytes
+            bounds = Bounds(space, self.best.to_beat, room)
             self._effort.spent += bounds.effort
             if later:
                 heapq.heappush(waiting, (bounds.seconds, next(order), work_on(later)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardplan.backend import backend_for
-from shardplan.config import Config
+from shardplan.config import Config, Train
 from shardplan.config.cluster import Cluster
 from shardplan.cost.communicators import communicator_bytes, tensor_limit
 from shardplan.cost.fusion import FusingCostModel
@@ -19,7 +19,7 @@ from shardplan.program.binding import bind, training_graph
 from shardplan.program.chunking import chunked
 from shardplan.program.decisions import Decisions
 from shardplan.program.groups import groups_used
-from shardplan.program.lower import lower
+from shardplan.program.lower import planned_program
 from shardplan.search import constants
 from shardplan.sharding.factored import factorings
 from shardplan.sharding.layout import Mesh
@@ -114,6 +114,12 @@ class Problem:
             other._profiler = self._profiler
         return other
 
+    def with_train(self, train: Train) -> "Problem":
+        """For settings that do not change the trace."""
+        other = Problem(self.config.model_copy(update={"train": train}), self.trace, self.aliases)
+        other._profiler = self._profiler
+        return other
+
     def with_chunks(self, chunks: int) -> "Problem | None":
         """The problem whose loss is computed in chunks, if it can be."""
         if (graph := chunked(self.graph, chunks)) is None:
@@ -142,7 +148,7 @@ class Problem:
         return self._cost_models[mesh, micro_batches]
 
     def evaluate(self, decisions: Decisions) -> Evaluated:
-        program, cluster = lower(decisions), self.config.cluster
+        program, cluster = planned_program(self.config.train, decisions), self.config.cluster
         simulation = simulate(program, self.cost_model(decisions.mesh, decisions.micro_batches))
         communicators = communicator_bytes(cluster, decisions.mesh, groups_used(program))
         limit = tensor_limit(cluster, communicators)

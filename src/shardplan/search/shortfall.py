@@ -1,13 +1,17 @@
 """What to say when no plan fits."""
 
+from dataclasses import replace
+
 from shardplan.config.units import format_bytes
 from shardplan.cost.communicators import limit_that_holds
 from shardplan.search.cuts import UncuttableError
 from shardplan.search.driver import Driver
-from shardplan.search.problem import Problem, divisors
+from shardplan.search.problem import Evaluated, Problem, divisors
 from shardplan.search.recipes.baselines import allowed_candidates
 from shardplan.search.recipes.candidates import stage_counts
-from shardplan.search.recipes.tuning import ranked_pipelines
+from shardplan.search.recipes.tuning import best_of, ranked_pipelines
+
+_OFFLOAD = "search.offload_optimizer = true"
 
 
 def shortfall(problem: Problem, driver: Driver) -> str:
@@ -35,14 +39,17 @@ def shortfall(problem: Problem, driver: Driver) -> str:
         fixes.append(f"about {nodes} nodes, with the batch grown to match")
     if stages := _stages_that_fit(problem):
         fixes.append(f'{stages} pipeline stages, which search.pipeline_stages = "auto" allows')
+    fixes += _optimizer_settings_that_fit(problem, smallest)
     untried = [
         advice
         for applies, advice in (
             (config.search.recompute != "auto", 'search.recompute = "auto"'),
             (not config.search.offload, "search.offload = true"),
             (
-                memory["optimizer"] and not config.search.offload_optimizer,
-                "search.offload_optimizer = true",
+                memory["optimizer"]
+                and not config.search.offload_optimizer
+                and _OFFLOAD not in fixes,
+                _OFFLOAD,
             ),
             (config.batch.micro_batches, "leaving batch.micro_batches to the search"),
             (
@@ -50,6 +57,10 @@ def shortfall(problem: Problem, driver: Driver) -> str:
                 "dropping the recipe, mesh or pins",
             ),
             (config.batch.seq_len and state < smallest.peak / 2, "a shorter batch.seq_len"),
+            (
+                config.model.lora and config.train.frozen_precision != "nf4",
+                'train.frozen_precision = "nf4"',
+            ),
             (config.train.precision == "fp32", 'train.precision = "bf16-mixed"'),
             (driver.exhausted, "a higher search.effort, since the search was cut short"),
         )
@@ -65,6 +76,31 @@ def shortfall(problem: Problem, driver: Driver) -> str:
         f"At its peak it holds: {holders}.\nIt would fit with {', or with '.join(fixes)}."
         + (f"\nThese may help too: {'; '.join(untried)}." if untried else "")
     )
+
+
+def _optimizer_settings_that_fit(problem: Problem, smallest: Evaluated) -> list[str]:
+    """The first of these that changes the training least, if one is enough."""
+    config, decisions = problem.config, smallest.decisions
+    if not smallest.simulation.peak.memory["optimizer"]:
+        return []
+
+    def fits(optimizer: str, offloaded: frozenset[str]) -> bool:
+        other = problem.with_train(config.train.model_copy(update={"optimizer": optimizer}))
+        if other.evaluate(replace(decisions, offloaded_state=offloaded)).fits:
+            return True
+        # The smallest plan has no reason to save activations while the optimizer is its peak.
+        recipes = None if config.search.pin else best_of(other, allowed_candidates(other, [1]))
+        return bool(recipes and recipes.evaluated.fits)
+
+    optimizer, offloaded = config.train.optimizer, decisions.offloaded_state
+    if optimizer in ("adam", "adamw") and fits("adamw-fused", offloaded):
+        return ['train.optimizer = "adamw-fused"']
+    everything = replace(decisions, offloaded_state=frozenset(decisions.parameters))
+    if not config.search.offload_optimizer and problem.evaluate(everything).fits:
+        return [_OFFLOAD]
+    if optimizer.startswith("adam") and fits("muon", offloaded):
+        return ['train.optimizer = "muon"']
+    return []
 
 
 def _stages_that_fit(problem: Problem) -> int | None:

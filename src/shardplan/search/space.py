@@ -23,6 +23,7 @@ from shardplan.program.decisions import (
     stored_mapping,
 )
 from shardplan.program.random_decisions import Requirements
+from shardplan.program.weight_formats import weight_format
 from shardplan.program.wiring import wire_segments
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Axes, Layout, group_size, real_axes
@@ -358,8 +359,9 @@ class Space:
         tensor, atoms = self.graph.types[weight.value], self.factored.atoms[weight.value]
         if self._fixed:
             storage = self._fixed.parameters[weight.names[0]]
-            return [(storage, weight_cost(cost_model, tensor, atoms, storage))]
-        known, key = cost_model.entries(_STORAGES), (tensor, id(atoms), layout)
+            return [(storage, weight_cost(cost_model, self.factored, weight.value, storage))]
+        stored_as = weight_format(cost_model.config.train, self.factored, weight.value)
+        known, key = cost_model.entries(_STORAGES), (tensor, id(atoms), layout, stored_as)
         if key in known:
             return known[key]
         known[key] = []
@@ -367,7 +369,8 @@ class Space:
         for extra in (s for n in range(len(free) + 1) for s in itertools.combinations(free, n)):
             if (stored := stored_mapping(atoms, layout, extra, shape, mesh)) is None:
                 continue
-            cost = weight_cost(cost_model, tensor, atoms, Storage(layout, stored, "held"))
+            held = Storage(layout, stored, "held")
+            cost = weight_cost(cost_model, self.factored, weight.value, held)
             residencies: list[Residency] = ["held" if extra else "accumulated"]
             if extra and tensor.differentiable and self.micro_batches > 1:
                 residencies.append("accumulated")

@@ -36,6 +36,8 @@ class Traffic(NamedTuple):
     sum: CollectiveShare | None
     gathers: int
     """In forward, per step."""
+    is_freed: bool
+    """After each forward."""
     regathered: bool
     scatters: int
 
@@ -67,13 +69,17 @@ def traffic(space: Space, weight: Weight, storage: Storage, cost: WeightCost) ->
     per_use = storage.residency == "per_use"
     # The last segment's backward follows its forward at once.
     is_last = weight in space.sequence[-1].weights and len(weight.names) == 1
-    gathers, regathered = count if per_use else 1, per_use and weight.is_local and not is_last
+    gathers, is_freed = count if per_use else 1, per_use and weight.is_local and not is_last
+    regathered = is_freed
+    if cost_model.config.train.forward_only:
+        is_freed, regathered = per_use, False
     return Traffic(
         cost.optimizer_s + (gathers + count * regathered) * cost.fetch_s + count * cost.collect_s,
         share("all_gather", way.axes, cost.gathered),
         share("reduce_scatter", way.axes, cost.unreduced),
         share("all_reduce", way.replica_axes, cost.gradient),
         gathers,
+        is_freed,
         regathered,
         1 if storage.residency == "accumulated" else count,
     )

@@ -12,7 +12,7 @@ from shardplan.ir.sizes import BATCH, Size, symbol
 from shardplan.sharding.batching import Batching, analyse_batching
 from shardplan.sharding.layout import Atoms, Axes, Layout, Mesh
 from shardplan.sharding.refine import cut_among, refine, unify
-from shardplan.sharding.registry import rule_for
+from shardplan.sharding.registry import has_trait, rule_for
 from shardplan.sharding.rule import Rule, replicated
 from shardplan.sharding.signature import Factors, Signature
 
@@ -136,6 +136,28 @@ class Factored:
     @cached_property
     def parameter_names(self) -> dict[int, str]:
         return {value: name for name, value in self.graph.parameters.items()}
+
+    @cached_property
+    def hidden_matrices(self) -> frozenset[int]:
+        """The weights of matmuls, but for embeddings and the output head. These are the ones that
+        QLoRA quantises and that Muon updates."""
+        graph, matrices, tables = self.graph, list[int](), set[int]()
+        for node, signature in zip(graph.nodes, self.signatures, strict=True):
+            is_lookup = has_trait(node.op, "lookup")
+            if not (signature.rule.heavy or is_lookup):
+                continue
+            for value in map(self._before_views, node.inputs):
+                if value in self.parameter_names and len(graph.types[value].shape) in (2, 3):
+                    if is_lookup:
+                        tables.add(value)
+                    else:
+                        matrices.append(value)
+        return frozenset(matrices) - tables - set(matrices[-1:])
+
+    def _before_views(self, value: int) -> int:
+        while (node := self.graph.producer(value)) and (node.op.view or has_trait(node.op, "cast")):
+            value = node.inputs[0]
+        return value
 
     def rows_layout(self, value: int, data_axes: Axes, *, first_dim: bool = False) -> Layout:
         """The layout in which each data rank has its own rows of `value`, whole."""

@@ -42,7 +42,7 @@ class CachedTrace:
 
 def what_is_traced(config: Config) -> str:
     """Equal for two configs in one folder that have the same trace."""
-    sections: Any = {"model": True, "batch": True, "train": {"precision"}}
+    sections: Any = {"model": True, "batch": True, "train": {"precision", "forward_only"}}
     return f"{config.model_dump_json(include=sections)} on_cpu={config.cluster.is_cpu}"
 
 

@@ -43,9 +43,12 @@ def _depends_in_autograd(result: Tensor, source: Tensor) -> bool:
     return source.grad_fn in seen
 
 
-def surrogate_loss(outputs: list[Tensor]) -> Any:
-    """A loss for a model that returns none, so that its backward can be priced and verified."""
-    terms = [output.float().square().mean() for output in outputs if output.requires_grad]
+def surrogate_loss(outputs: list[Tensor], is_frozen: bool = False) -> Any:
+    """A loss for a model that returns none, so that its step can be priced and verified."""
+    counted = [output for output in outputs if output.requires_grad]
+    if is_frozen and not counted:
+        counted = [output for output in outputs if output.is_floating_point()]
+    terms = [output.float().square().mean() for output in counted]
     return sum(terms[1:], terms[0]) if terms else None
 
 

@@ -131,6 +131,7 @@ class _Tracer:
         batch = map_tree(batch, Variable, lambda _, variable: variable.read())
         inputs = {path: tensor.slot.value for path, tensor in tree_leaves(batch, Tensor).items()}
         fakes = FakeWeights(self._model, recorder, precision)
+        is_frozen = not any(parameter.requires_grad for parameter in self._model.parameters())
         outputs: list[int] = []
 
         def numbered(_: str, tensor: Tensor) -> Operand:
@@ -150,7 +151,8 @@ class _Tracer:
                 raise Untraceable("model.loss did not return a scalar tensor")
             if found is None:
                 tensors = tree_leaves(output, Tensor).values()
-                total = surrogate_loss([recorder.kernel("own_rows", source=x) for x in tensors])
+                rows = [recorder.kernel("own_rows", source=x) for x in tensors]
+                total = surrogate_loss(rows, is_frozen)
             else:
                 total = found.reshape(())
             template = map_tree(output, Tensor, numbered)

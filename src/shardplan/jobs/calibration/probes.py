@@ -79,8 +79,8 @@ class Probes:
 
         def attention_over(length: int) -> partial[torch.Tensor]:
             shape = (4, 16, length, 128) if self._on_gpu else (2, 4, length, 64)
-            inputs = [self._random(*shape, dtype=dtype).requires_grad_() for _ in range(3)]
-            return partial(F.scaled_dot_product_attention, *inputs, is_causal=True)
+            q, k, v = (self._random(*shape, dtype=dtype).requires_grad_() for _ in range(3))
+            return partial(F.scaled_dot_product_attention, q, k, v, is_causal=True)
 
         length, _ = self._grown([128, 1024, 4096] if self._on_gpu else [512], attention_over)
         forward = attention_over(length)

@@ -54,6 +54,7 @@ def _culprit(plan: Plan, kind: str) -> str:
         return f"; the largest part of the peak is {largest}, {share}"
     if kind == "compute" and estimate.modules:
         name, cost = max(estimate.modules.items(), key=lambda item: item[1].compute_s)
-        share = figures.ratio(cost.compute_s, sum(m.compute_s for m in estimate.modules.values()))
-        return f"; the costliest module is {module_label(name)}, with {percent(share)} of that"
+        total = sum(each.compute_s for each in estimate.modules.values())
+        share = percent(figures.ratio(cost.compute_s, total))
+        return f"; the costliest module is {module_label(name)}, with {share} of that"
     return ""

@@ -15,7 +15,7 @@ LANE_HEIGHT, LANE_GAP = 26, 6
 LANES_TOP = FLOOR + 30
 BOTTOM = LANES_TOP + len(LANES) * (LANE_HEIGHT + LANE_GAP)
 CHARACTER_WIDTH = 7
-STACK = ("parameters", "optimizer", "gradients", "gathered", "activations", "temporary")
+STACK = ("shared", "parameters", "optimizer", "gradients", "gathered", "activations", "temporary")
 """From the bottom up. What changes least lies lowest."""
 
 

@@ -27,6 +27,8 @@ _ACTIVITIES = (
     "torch.save of a state_dict",
     "load_state_dict",
     "clip_grad_norm_",
+    "generate",
+    "the trainer",
 )
 _EVERY_RANK = "Every rank holds a part of the model, so make the call on all ranks, outside `if`."
 

@@ -1,60 +1,62 @@
 """Runs this rank's list of passes and messages, which `program.schedule` makes."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from shardplan.program.pipeline import Pass, Pipeline
 from shardplan.program.schedule import Message, consumer, producer, schedules
-from shardplan.runtime.execution.executable import Executable
 from shardplan.runtime.execution.frame import MicroBatch
 from shardplan.runtime.execution.messages import (
     Mailbox,
     broadcast_from_last_stage,
     results_on_every_stage,
-    summing_tied_gradients,
 )
 from shardplan.runtime.execution.passes import InFlight, StepState
 
-OnResults = Callable[[list[Tensor]], None]
-"""Is given the program's results for each micro-batch, on the last pipeline stage."""
+OnResults = Callable[[MicroBatch, list[Tensor]], list[Tensor | None] | None]
+"""Is given the program's results for each micro-batch, on the last pipeline stage. Where backward
+follows, it returns their gradients."""
 
 
-def train(
-    executable: Executable,
-    parameters: Mapping[str, Any],
-    micro_batches: Sequence[MicroBatch],
-    on_results: OnResults,
-) -> Tensor:
-    """Add the step's gradients to the parameters' own, and return its loss on every stage."""
-    decisions, ranks = executable.program.decisions, executable.ranks
-    step = StepState(executable, parameters)
-    executor = _Executor(step, decisions.pipeline, micro_batches, on_results)
-    with summing_tied_gradients(executable, parameters), torch.enable_grad():
-        executor.run()
-        step.deliver()
-    if executor.losses:
-        loss = torch.stack(executor.losses).sum()
+def run_passes(step: StepState, micro_batches: Sequence[MicroBatch], on_results: OnResults) -> None:
+    """Under `no_grad`, only the forward passes."""
+    pipeline = step.executable.program.decisions.pipeline
+    if not torch.is_grad_enabled():
+        pipeline = pipeline._replace(schedule="forward-only")
+    _Executor(step, pipeline, micro_batches, on_results).run()
+
+
+def train(step: StepState, micro_batches: Sequence[MicroBatch], on_results: OnResults) -> Tensor:
+    """Backward starts from the program's first result, the loss. Every stage gets the step's."""
+    program, ranks, losses = step.executable.program, step.executable.ranks, list[Tensor]()
+
+    def gradients_of(micro_batch: MicroBatch, results: list[Tensor]) -> list[Tensor | None]:
+        on_results(micro_batch, results)
+        loss, *others = results
+        losses.append(loss.to(_at_least_fp32(loss.dtype)) * micro_batch.weight)
+        return [torch.full_like(loss, micro_batch.weight), *(None for _ in others)]
+
+    with torch.enable_grad():
+        run_passes(step, micro_batches, gradients_of)
+    if losses:
+        loss = torch.stack(losses).sum()
     else:
-        graph = decisions.factored.graph
-        dtype = getattr(torch, graph.types[executable.program.segments[-1].outputs[0]].dtype)
-        loss = torch.empty((), dtype=_at_least_fp32(dtype), device=ranks.device)
+        kind = program.decisions.factored.graph.types[program.segments[-1].outputs[0]]
+        dtype = _at_least_fp32(getattr(torch, kind.dtype))
+        loss = torch.empty((), dtype=dtype, device=ranks.device)
     broadcast_from_last_stage(ranks, loss)
     return loss
 
 
-def evaluate(
-    executable: Executable, parameters: Mapping[str, Any], micro_batch: MicroBatch
-) -> list[Tensor]:
+def evaluate(step: StepState, micro_batch: MicroBatch) -> list[Tensor]:
     """One forward pass, under `no_grad`. Every stage gets the program's results."""
-    pipeline = executable.program.decisions.pipeline._replace(schedule="forward-only")
     results: list[Tensor] = []
-    _Executor(StepState(executable, parameters), pipeline, [micro_batch], results.extend).run()
-    if pipeline.stages == 1:
+    run_passes(step, [micro_batch], lambda _, found: results.extend(found))
+    if step.executable.ranks.pipeline_degree == 1:
         return results
-    return results_on_every_stage(executable, micro_batch.sizes, results)
+    return results_on_every_stage(step.executable, micro_batch.sizes, results)
 
 
 class _Executor:
@@ -70,8 +72,6 @@ class _Executor:
         self._mailbox = Mailbox(step.executable, micro_batches)
         self._in_flight: dict[tuple[int, int], InFlight] = {}
         self._result_gradients: dict[int, list[Tensor | None]] = {}
-        self.losses: list[Tensor] = []
-        """Each micro-batch's part of the step's loss, on the last stage."""
 
     def run(self) -> None:
         stage = self._step.executable.ranks.stage
@@ -89,18 +89,12 @@ class _Executor:
         is_last = each.micro_batch == len(self._micro_batches) - 1
         flight = InFlight(self._step, virtual_stage, micro_batch, is_last)
         outputs = flight.forward_pass(self._mailbox.take(producer(each, self._pipeline)))
-        if flight.ends_the_model:
-            self._on_results(outputs)
-        else:
+        if not flight.ends_the_model:
             self._mailbox.put(each, dict(zip(virtual_stage.sent, outputs, strict=True)))
-        if not torch.is_grad_enabled():
-            return
-        self._in_flight[each.virtual_stage, each.micro_batch] = flight
-        if flight.ends_the_model:
-            loss, *others = outputs
-            self.losses.append(loss.to(_at_least_fp32(loss.dtype)) * micro_batch.weight)
-            gradients = [torch.full_like(loss, micro_batch.weight), *(None for _ in others)]
+        elif gradients := self._on_results(micro_batch, outputs):
             self._result_gradients[each.micro_batch] = gradients
+        if torch.is_grad_enabled():
+            self._in_flight[each.virtual_stage, each.micro_batch] = flight
 
     def _backward(self, each: Pass) -> None:
         flight = self._in_flight.pop((each.virtual_stage, each.micro_batch))

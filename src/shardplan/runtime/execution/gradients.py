@@ -1,6 +1,7 @@
 """Adds up a bucket's gradients over a step, and reduces them to the layout that is stored."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +12,10 @@ from shardplan.program.buckets import Bucket
 from shardplan.runtime.distributed.collectives import Cut
 from shardplan.runtime.distributed.ranks import Pending, Ranks
 from shardplan.runtime.execution.parameters import Packing
+
+PutOff = Literal["nothing", "as planned", "everything"]
+"""Which reductions wait for a later backward pass. As planned, those are the ones that wait from
+one micro-batch to the next, so ZeRO-2 and ZeRO-3 still scatter their gradients."""
 
 
 def can_add_as_it_goes(bucket: Bucket) -> bool:
@@ -31,21 +36,34 @@ class Gradients:
         self._seen: set[int] = set()
         self._adds_as_it_goes = False
 
-    def add(self, grads: list[Tensor | None], last: bool) -> None:
+    def add(self, grads: list[Tensor | None], last: bool, put_off: PutOff) -> None:
         """`grads` is emptied, so that they are freed before the collective's buffers are made."""
         bucket = self._packing.bucket
         if self._total is None and self._unreduced is None and can_add_as_it_goes(bucket):
-            self._adds_as_it_goes = any(each.grad is not None for each in self._parameters)
+            has_grads = any(each.grad is not None for each in self._parameters)
+            self._adds_as_it_goes = has_grads and put_off == "nothing"
         self._pack(grads)
         grads.clear()
+        scatters = bucket.reduces_every_time and put_off != "everything"
+        if last or scatters or self._adds_as_it_goes:
+            self._reduce()
+
+    def finish(self) -> None:
+        """Start the reductions that were put off."""
+        if self._unreduced is None:
+            self._sum_replicas()
+        else:
+            self._reduce()
+            self.wait(last=True)
+
+    def _reduce(self) -> None:
         assert self._unreduced is not None
-        if bucket.axes and (last or bucket.reduces_every_time):
+        if axes := self._packing.bucket.axes:
             ranks = self._ranks
             is_native = ranks.backend.has_reduce_scatter
             scatter = ranks.reduce_scatter if is_native else ranks.reduce_scatter_own_last
-            self._scattering = scatter(self._unreduced, bucket.axes)
-            self._unreduced = None
-        elif last or self._adds_as_it_goes:
+            self._scattering, self._unreduced = scatter(self._unreduced, axes), None
+        else:
             self._total, self._unreduced = self._unreduced, None
             self._sum_replicas()
 
@@ -103,11 +121,11 @@ class GradientsInPlace:
         self._totals: dict[int, Tensor] = {}
         self._summing: list[Pending] = []
 
-    def add(self, grads: list[Tensor | None], last: bool) -> None:
+    def add(self, grads: list[Tensor | None], last: bool, put_off: PutOff) -> None:
         for index, parameter in enumerate(self._parameters):
             if (grad := _taken(grads, index)) is None:
                 continue
-            if parameter.grad is not None and not self._axes:
+            if parameter.grad is not None and not self._axes and put_off == "nothing":
                 _add_to_grad(parameter, grad)
             elif index in self._totals:
                 self._totals[index].add_(grad)
@@ -115,10 +133,12 @@ class GradientsInPlace:
                 self._totals[index] = grad
             else:
                 self._totals[index] = shard_of(parameter).new_empty(grad.shape).copy_(grad)
-        if last and self._axes:
-            self._sum_replicas()
+        if last:
+            self.finish()
 
-    def _sum_replicas(self) -> None:
+    def finish(self) -> None:
+        if not self._axes:
+            return
         for index, parameter in enumerate(self._parameters):
             total = self._totals.get(index)
             if total is None:

@@ -19,7 +19,8 @@ class InputGradients:
     has computed get that many times as much.
     """
 
-    def __init__(self, executable: Executable, batch: Batch) -> None:
+    def __init__(self, executable: Executable, batch: Batch, is_averaged: bool) -> None:
+        """With `is_averaged`, the script averages the gradients of its plain tensors too."""
         self._program, self._ranks = executable.program, executable.ranks
         graph = self._program.decisions.factored.graph
         self._sources = {
@@ -27,7 +28,9 @@ class InputGradients:
             for name, value in graph.inputs.items()
             if graph.types[value].differentiable and value in self._program.reaches_gradient
         }
-        self._is_averaged = {v: _is_made_by_sharded_model(t) for v, t in self._sources.items()}
+        self._is_averaged = {
+            v: is_averaged or _is_made_by_sharded_model(t) for v, t in self._sources.items()
+        }
         self._totals = {
             value: torch.zeros(tensor.shape, dtype=tensor.dtype, device=self._ranks.device)
             for value, tensor in self._sources.items()

@@ -83,7 +83,6 @@ class HostMemory:
 
     def __init__(self, link: HostLink) -> None:
         self.link = link
-        self.bytes_sent = 0
         self._blocks: list[Tensor] = []
         self._used: list[int] = []
         self._lent = 0
@@ -91,7 +90,6 @@ class HostMemory:
 
     def borrow(self, size: int) -> Tensor:
         self._lent += 1
-        self.bytes_sent += size
         if self._returned.get(size):
             return self._returned[size].pop()
         fitting = (i for i, block in enumerate(self._blocks) if self._used[i] + size <= len(block))

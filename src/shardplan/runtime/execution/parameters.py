@@ -12,6 +12,7 @@ from shardplan.compat.torch_private import shard_of
 from shardplan.program.buckets import Bucket, Member
 from shardplan.runtime.distributed.collectives import AtomView, Change, Cut, gather, reduce_scatter
 from shardplan.runtime.distributed.ranks import Pending, Ranks
+from shardplan.runtime.tensors.nf4 import Nf4Shard, dense
 from shardplan.sharding.layout import Layout
 
 
@@ -116,11 +117,12 @@ class Weights:
 
     def _unpack(self, index: int, source: Tensor) -> None:
         cuts, reshards = self._packing.cuts, self._packing.reshards[index]
-        if not cuts and not reshards and source.dtype == self._dtype:
+        is_usable = source.dtype == self._dtype and not isinstance(source, Nf4Shard)
+        if is_usable and not cuts and not reshards:
             self._tensors[index : index + 1] = [source]
             return
         if reshards:
-            source = cuts[index].joined(source) if cuts else source.to(self._dtype)
+            source = cuts[index].joined(source) if cuts else dense(source).to(self._dtype)
             for change, _ in reshards:
                 source = change(source)
         if cuts and not reshards:

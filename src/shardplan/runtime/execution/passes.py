@@ -15,7 +15,7 @@ from shardplan.program.actions import SegmentRun, VirtualStage
 from shardplan.program.pipeline import Direction
 from shardplan.runtime.execution.executable import Executable
 from shardplan.runtime.execution.frame import Frame, MicroBatch, SharedByFrames
-from shardplan.runtime.execution.gradients import Gradients, GradientsInPlace, gradients_for
+from shardplan.runtime.execution.gradients import Gradients, GradientsInPlace, PutOff, gradients_for
 from shardplan.runtime.execution.parameters import Packing, Weights
 from shardplan.runtime.execution.saved import SavedTensors
 from shardplan.sharding.layout import group_size, real_axes
@@ -25,7 +25,7 @@ class StepState:
     """What outlives a micro-batch: weights that stay gathered, gradients, and traffic under way."""
 
     def __init__(self, executable: Executable, parameters: Mapping[str, Any]) -> None:
-        self.executable = executable
+        self.executable, self.parameters = executable, parameters
         names = executable.program.decisions.factored.parameter_names
         self._parameters = {
             (k, packing): [
@@ -42,6 +42,7 @@ class StepState:
         }
         self.reducing: list[Gradients | GradientsInPlace] = []
         self.offloading: SavedTensors | None = None
+        self.put_off: PutOff = "nothing"
 
     def weights(self, k: int, for_the_last_time: bool) -> dict[Packing, Weights]:
         found = {}
@@ -86,6 +87,10 @@ class InFlight:
     @property
     def ends_the_model(self) -> bool:
         return self._virtual_stage is self._executable.program.virtual_stages[-1]
+
+    @property
+    def _ends_accumulation(self) -> bool:
+        return self._is_last and self._step.put_off == "nothing"
 
     def forward_pass(self, received: dict[int, Tensor]) -> list[Tensor]:
         """What the virtual stage sends on or, for the last one, the program's results.
@@ -195,7 +200,7 @@ class InFlight:
 
     def wait_reduce(self, run: SegmentRun) -> None:
         while self._step.reducing:
-            self._step.reducing.pop(0).wait(self._is_last)
+            self._step.reducing.pop(0).wait(self._ends_accumulation)
 
     def reduce(self, run: SegmentRun) -> None:
         k, step = run.segment, self._step
@@ -203,7 +208,7 @@ class InFlight:
         for packing in self._executable.packings[k]:
             if packing.bucket.trainable:
                 own = [self._gradients.pop(inputs[m.slot], None) for m in packing.bucket.members]
-                step.gradients[k, packing].add(own, self._is_last)
+                step.gradients[k, packing].add(own, self._ends_accumulation, step.put_off)
                 step.reducing.append(step.gradients[k, packing])
 
     @contextmanager

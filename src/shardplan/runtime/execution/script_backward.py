@@ -1,6 +1,6 @@
 """Makes a whole program one node of the script's own autograd graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +10,17 @@ from torch import Tensor
 from shardplan.compat.autograd import is_plain_backward
 from shardplan.compat.torch_private import write_count
 from shardplan.errors import InputError
+from shardplan.runtime.execution.accumulation import Accumulator
 from shardplan.runtime.execution.input_gradients import InputGradients
-from shardplan.runtime.execution.passes import InFlight, StepState
 
 
 @dataclass
 class AwaitingBackward:
     """A forward pass that waits for its backward."""
 
-    flight: InFlight
-    step: StepState
+    backward: Callable[[list[Tensor | None]], None]
+    """Takes the results' gradients."""
+    accumulator: Accumulator
     inputs: InputGradients
     parameters: Sequence[Tensor]
     """The trainable ones."""
@@ -32,7 +33,9 @@ def attached(
 ) -> list[Tensor]:
     """A program's results, such that the script's own `backward()` runs the program's."""
     sources = *pending.parameters, *pending.inputs.sources
-    attached = _Results.apply(pending, results, tracked, *sources)
+    # A pipeline stage with nothing to train still has to take part in backward.
+    anchor = torch.empty(0, requires_grad=True)
+    attached = _Results.apply(pending, results, tracked, anchor, *sources)
     outputs = list(results)
     for position, tensor in zip(tracked, attached, strict=True):
         outputs[position] = tensor
@@ -67,13 +70,12 @@ class _Results(torch.autograd.Function):
         ctx.pending = None
         given = list(map(dict(zip(ctx.tracked, grads, strict=True)).get, range(ctx.count)))
         run = _add_to_grads if is_plain_backward() else _return_grads
-        return None, None, None, *run(pending, given), *pending.inputs.reduced()
+        return None, None, None, None, *run(pending, given), *pending.inputs.reduced()
 
 
 def _add_to_grads(pending: AwaitingBackward, given: list[Tensor | None]) -> list[Tensor | None]:
     """Writing `.grad` here spares autograd a copy of every gradient."""
-    pending.flight.backward_pass(given)
-    pending.step.deliver()
+    pending.backward(given)
     return [None] * len(pending.parameters)
 
 
@@ -83,7 +85,8 @@ def _return_grads(pending: AwaitingBackward, given: list[Tensor | None]) -> list
     try:
         for parameter in pending.parameters:
             parameter.grad = None
-        _add_to_grads(pending, given)
+        with pending.accumulator.putting_off("nothing"):
+            pending.backward(given)
         return [parameter.grad for parameter in pending.parameters]
     finally:
         for parameter, grad in zip(pending.parameters, earlier, strict=True):

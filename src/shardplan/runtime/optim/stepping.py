@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, optim
 
 from shardplan.compat.dtensor import spec_of
-from shardplan.compat.torch_private import shard_of
+from shardplan.compat.torch_private import muon_direction, shard_of
 from shardplan.runtime.optim.state_offload import offloads_state, to_device, to_host
 from shardplan.runtime.tensors.sharded_tensor import ShardedTensor
 from shardplan.runtime.tensors.shards import gather_whole, own_part
 
-NEED_WHOLE_TENSORS = optim.Adafactor, optim.Muon, optim.Rprop
+NEED_WHOLE_TENSORS = optim.Adafactor, optim.Rprop
 _hidden: WeakKeyDictionary[optim.Optimizer, list[tuple[Tensor, Tensor]]] = WeakKeyDictionary()
 
 
@@ -26,6 +26,9 @@ def before_step(
     optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     groups, needs_whole = optimizer.param_groups, isinstance(optimizer, NEED_WHOLE_TENSORS)
+    update = _update_whole if needs_whole else _update
+    if isinstance(optimizer, optim.Muon):
+        needs_whole, update = True, _update_with_muon
     alone = [
         (group, parameter)
         for group in groups
@@ -48,7 +51,7 @@ def before_step(
         for group, parameter in alone:
             if parameter.grad is not None:
                 _move_state(to_device, optimizer, parameter)
-                (_update_whole if needs_whole else _update)(optimizer, step, group, parameter)
+                update(optimizer, step, group, parameter)
                 _move_state(to_host, optimizer, parameter)
                 hidden.append((parameter, parameter.grad))
                 parameter.grad = None
@@ -82,6 +85,26 @@ def _update_whole(
     _update(optimizer, step, group, whole)
     del optimizer.state[whole]
     shard_of(parameter).copy_(own_part(whole, spec))
+
+
+@torch.no_grad()
+def _update_with_muon(
+    optimizer: optim.Optimizer, step: Any, group: dict[str, Any], parameter: Any
+) -> None:
+    """The momentum stays sharded. Only the update is gathered, in the bf16 that Muon uses."""
+    if not isinstance(parameter, ShardedTensor):
+        _update(optimizer, step, group, parameter)
+        return
+    state, spec, beta = optimizer.state[parameter], spec_of(parameter), group["momentum"]
+    if "momentum_buffer" not in state:
+        state["momentum_buffer"] = torch.zeros_like(parameter.grad)  # type: ignore[arg-type]
+    gradient = shard_of(parameter.grad)
+    momentum = shard_of(state["momentum_buffer"]).lerp_(gradient, 1 - beta)
+    update = gradient.lerp(momentum, beta) if group["nesterov"] else momentum
+    update = gather_whole(update.to(torch.bfloat16, copy=True), spec)
+    update, rate = muon_direction(update, group)
+    shard = shard_of(parameter).mul_(1 - group["lr"] * group["weight_decay"])
+    shard.add_(own_part(update, spec), alpha=-rate)
 
 
 def _move_state(

@@ -262,7 +262,7 @@ def _on_wholes(op: Any, args: Args, kwargs: Kwargs) -> Any:
     given, named = mapped(whole, (args, kwargs))
     results = op(*given, **named)
     for base in changed:
-        if is_split(base):
+        if wholes[id(base)] is not shard_of(base):
             shard_of(base).copy_(own_part(wholes[id(base)], spec_of(base)))
         if may_differ:
             equalize_replicas(shard_of(base), spec_of(base))

@@ -133,11 +133,21 @@ class ShardedTensor(DTensor):
             raise InputError("Assign to the .data of the sharded tensor itself, not of its view.")
         set_shard(self, shard_of(laid_out_like(self, value, ".data")).detach())
 
+    before_grad: Callable[[], None] | None = None
+    """Completes a gradient whose reduction was put off."""
+
+    def _get_grad(self) -> Tensor | None:
+        if self.before_grad:
+            self.before_grad()
+        return _STOCK.grad.__get__(self)
+
     def _set_grad(self, value: Tensor | None) -> None:
+        if self.before_grad:
+            self.before_grad()
         _STOCK.grad.__set__(self, None if value is None else laid_out_like(self, value, ".grad"))
 
     data = property(_STOCK.data.__get__, _set_data)  # type: ignore[assignment]
-    grad = property(_STOCK.grad.__get__, _set_grad, _STOCK.grad.__delete__)  # type: ignore[assignment]
+    grad = property(_get_grad, _set_grad, _STOCK.grad.__delete__)  # type: ignore[assignment]
 
 
 class ShardedView(ShardedTensor):

@@ -12,6 +12,7 @@ from shardplan.compat import dtensor as compat
 from shardplan.compat.dtensor import Spec, new_spec, spec_of, wrap
 from shardplan.compat.torch_private import shard_of
 from shardplan.errors import InputError
+from shardplan.runtime.tensors.nf4 import Nf4Shard
 from shardplan.runtime.tensors.operands import Args, Kwargs, mapped, operands_of
 from shardplan.runtime.tensors.sharded_tensor import (
     ShardedTensor,
@@ -31,7 +32,7 @@ def view(op: Any, args: Args, kwargs: Kwargs) -> Any:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         if compat.op_name(op) in ("detach", "alias") and type(tensor) is ShardedTensor:
             return _alias(tensor)
-        if not is_split(tensor):
+        if not is_split(tensor) and not isinstance(shard_of(tensor), Nf4Shard):
             views = op(shard_of(tensor).detach(), *rest, **kwargs)
             return mapped(partial(_replicated_view, spec_of(tensor)), views)
         look = tensor.look if isinstance(tensor, ShardedView) else torch.detach

@@ -27,6 +27,7 @@ from shardplan.runtime.distributed.agreement import (
 )
 from shardplan.runtime.distributed.collectives import Cut, gather
 from shardplan.runtime.distributed.ranks import Ranks
+from shardplan.runtime.tensors.nf4 import dense
 from shardplan.sharding.layout import Axes, group_size, real_axes
 
 _PATIENCE = 5
@@ -113,7 +114,7 @@ def note_view(view: Spec, base: Spec) -> None:
 
 def gather_whole(shard: Tensor, spec: Spec) -> Tensor:
     """The whole tensor. If it is not split, that is `shard` itself, and otherwise a copy."""
-    axes = split_axes(spec)
+    axes, shard = split_axes(spec), dense(shard)
     if not axes:
         return shard
     ranks = ranks_of(spec)
@@ -130,10 +131,13 @@ def own_part(whole: Tensor, spec: Spec) -> Tensor:
     """A view of this rank's part of `whole`, which may be a tensor that broadcasts to it."""
     if not whole.dim() or not split_axes(spec):
         return whole
-    part, position = whole.expand(spec.shape), ranks_of(spec).position
-    for dim, size in enumerate(spec.shape):
-        part = part.narrow(dim, *position.bounds(size, _axes_of(dim, spec)))
-    return part
+    return whole.expand(spec.shape)[own_slices(spec)]
+
+
+def own_slices(spec: Spec) -> tuple[slice, ...]:
+    position = ranks_of(spec).position
+    bounds = (position.bounds(size, _axes_of(dim, spec)) for dim, size in enumerate(spec.shape))
+    return tuple(slice(start, start + length) for start, length in bounds)
 
 
 def equalize_replicas(shard: Tensor, spec: Spec) -> None:

@@ -1,6 +1,6 @@
 """Chooses the trace that serves a call, and traces the model again where none does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,18 +8,25 @@ import torch
 from torch import nn
 
 from shardplan.checkpoint.materialize import Absent
+from shardplan.errors import InputError
+from shardplan.hf.pretrained_models import BALANCING_LOSS
 from shardplan.ir.sizes import Sizes
 from shardplan.plan import Plan
+from shardplan.program.scoring import for_loss_alone, for_token_scores
 from shardplan.program.upgrade import unmatched_note
 from shardplan.runtime.batches import Batch, Usable
 from shardplan.runtime.distributed.ranks import Ranks
 from shardplan.runtime.execution.evaluation import for_micro_batches
 from shardplan.runtime.memory_warnings import MemoryWarnings
+from shardplan.runtime.token_scores import NO_SCORES
 from shardplan.runtime.traces.rebinding import rebind
 from shardplan.runtime.traces.retracing import Retracer, warn
 from shardplan.runtime.traces.variants import Form, Variant, Variants
 from shardplan.trace.inputs import Inputs
 from shardplan.trace.tracer import LossFunction, Trace, trace
+
+Choose = Callable[[Batch, Sequence[Sizes]], Variant]
+"""One of the chooser's methods, which differ in what the variant's program returns."""
 
 
 class TraceChooser:
@@ -57,14 +64,24 @@ class TraceChooser:
             variant.relatives["outputs"] = replace(variant, decisions=decisions)
         return variant.relatives["outputs"] or variant
 
-    def for_outputs_in_parts(
-        self, whole: Variant, batch: Batch, sizes: Sequence[Sizes]
-    ) -> Variant | None:
-        """One that gives the outputs of `whole` by micro-batch, if that can be done exactly."""
-        cut = _separated(whole)
-        if cut and not all(map(cut.holds_for, sizes)):
-            cut = _separated(self.for_outputs(batch, sizes))
-        return cut if cut and all(map(cut.holds_for, sizes)) else None
+    def for_loss_alone(self, batch: Batch, sizes: Sequence[Sizes]) -> Variant:
+        """One whose only output is the loss."""
+        variant = self.for_loss(batch, sizes)
+        if "loss" not in variant.relatives:
+            variant.relatives["loss"] = replace(
+                variant, decisions=for_loss_alone(variant.decisions)
+            )
+        return variant.relatives["loss"] or variant
+
+    def for_token_scores(self, batch: Batch, sizes: Sequence[Sizes]) -> Variant:
+        variant = self.for_loss(batch, sizes)
+        if "scores" not in variant.relatives:
+            balancing = getattr(variant.trace.output, BALANCING_LOSS, None)
+            others = [variant.trace.graph.outputs[balancing.index]] if balancing else []
+            if (decisions := for_token_scores(variant.decisions, others)) is None:
+                raise InputError(NO_SCORES)
+            variant.relatives["scores"] = replace(variant, decisions=decisions)
+        return variant.relatives["scores"] or variant
 
     def _variant(self, batch: Batch, sizes: Sequence[Sizes], with_loss: bool) -> Variant:
         variant = self._variants.find(batch.usable, Form.of(batch.arguments), sizes, with_loss)
@@ -91,6 +108,16 @@ class TraceChooser:
                 return trace(self._model, inputs, with_reads=True, **options)
         finally:
             self.is_tracing = False
+
+
+def in_parts(
+    choose: Choose, whole: Variant, batch: Batch, sizes: Sequence[Sizes]
+) -> Variant | None:
+    """One that gives the outputs of `whole` by micro-batch, if that can be done exactly."""
+    cut = _separated(whole)
+    if cut and not all(map(cut.holds_for, sizes)):
+        cut = _separated(choose(batch, sizes))
+    return cut if cut and all(map(cut.holds_for, sizes)) else None
 
 
 def _separated(variant: Variant) -> Variant | None:

@@ -8,7 +8,7 @@ from shardplan.sharding.layout import group_size, real_axes
 
 def least_memory(space: Space) -> float:
     """The weights' state, and the largest segment's backward, each split as finely as can be."""
-    state = 0
+    state = space.cost_model.config.cluster.shared_bytes
     for weight in (weight for block in space.block_types for weight in block.weights):
         sizes = []
         for layout in set(weight.layout.layouts):

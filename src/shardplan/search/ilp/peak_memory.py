@@ -7,7 +7,7 @@ from shardplan.cost.weights import OPTIMIZERS
 from shardplan.program.lower import Program
 from shardplan.program.pipeline import most_in_flight
 from shardplan.search.ilp.ledgers import Ledgers
-from shardplan.search.ilp.linear import Builder, Linear, Names, total
+from shardplan.search.ilp.linear import Builder, Linear, Names, constant, total
 from shardplan.search.space import BlockType, Space
 
 _MOST_TERMS = 24
@@ -43,6 +43,7 @@ class PeakMemory:
             offloaded = self._offloaded_state * (len(blocks) / len(self._space.sequence))
             repeats = Counter(blocks).items()
             state = total(self._ledgers[block].state * n for block, n in repeats) - offloaded
+            state.add(constant(self._space.cost_model.config.cluster.shared_bytes))
             self._moments[stage] = [
                 *self._in_backward(blocks, stage.in_flight, state),
                 *self._in_optimizer(blocks, state, offloaded),
@@ -96,6 +97,8 @@ class PeakMemory:
             shards = [ledgers[b].gradient_shard_of[weight] for b in repeats for weight in b.weights]
             copies = optimizer.loop_temporaries + (optimizer.states if offloaded else 0)
             moments.append(state + gradients + self._builder.maximum(shards, self._unit) * copies)
+        if working := cost_model.config.cluster.shared_working_bytes:
+            moments.append(state + gradients + constant(working))
         return moments
 
     def _running_sums(self, sizes: list[Linear]) -> list[Linear]:

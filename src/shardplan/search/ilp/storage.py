@@ -89,9 +89,9 @@ class Storages:
         hold(ledger.state, cost.shard + cost.optimizer_state)
         if accumulates and storage.residency != "per_use":
             hold(ledger.held, cost.copy)
-        elif not load.regathered:
+        elif not load.is_freed:
             hold(ledger.held_until_backward, cost.copy)
-        if load.regathered:
+        if load.is_freed:
             hold(ledger.regathered, cost.copy)
             hold(ledger.prefetched, cost.gathered)
         hold(ledger.raw_gradients, cost.raw_gradient)

@@ -14,6 +14,7 @@ from shardplan.ir.sizes import Symbolic
 from shardplan.plan.model import Residency
 from shardplan.program.decisions import Decisions, Storage, source_layouts, stored_mapping
 from shardplan.program.degrees import DegreeAxes, lay_out
+from shardplan.program.weight_formats import frozen_formats
 from shardplan.sharding.factored import Factored
 from shardplan.sharding.layout import Axes, Layout, group_size, smallest_part
 from shardplan.sharding.registry import has_trait
@@ -35,6 +36,7 @@ def recipe_decisions(
     strategies = known[key]
     graph, parameters = factored.graph, {}
     storages: dict[Hashable, Storage] = {}
+    frozen = frozen_formats(cost_model.config.train, factored)
     for name, value in graph.parameters.items():
         atoms, readers = factored.atoms[value], graph.consumers.get(value)
         splits = strategies[readers[0][0]].inputs[readers[0][1]].splits if readers else None
@@ -47,6 +49,9 @@ def recipe_decisions(
             residency = _RESIDENCY[recipe.zero_stage] if axes.shard else "accumulated"
             storages[id(atoms), layout] = Storage(layout, stored, residency)
         parameters[name] = storages[id(atoms), layout]
+        if name in frozen and frozen[name].is_nf4:
+            # Held for a whole step, the dequantised weights would undo the saving.
+            parameters[name] = parameters[name]._replace(residency="per_use")
     return Decisions(factored, mesh, axes.data, micro_batches, strategies, parameters)
 
 

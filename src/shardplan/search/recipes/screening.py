@@ -43,6 +43,7 @@ class RoughEstimates:
         state = totals.state / (recipe.dp_shard * recipe.cp) / stages
         if recipe.zero_stage < 3:
             state += (totals.weights + totals.gradients) / stages
+        state += cost_model.config.cluster.shared_bytes
         in_flight = most_in_flight(pipeline, 0, min(count, 4 * stages)) / virtual_stages
         if (least := state + totals.block_inputs * in_flight) > limit:
             return True, least

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from shardplan.compat.torch_private import assert_on_device
+from shardplan.sharding.kernels.token_statistics import statistics_of_range
 
 Steps = Sequence[Sequence[Any]]
 """What the model does to each logit: a tensor method's name, then its arguments."""
@@ -23,16 +24,22 @@ def head_terms(
     classes: int,
     start: int,
     chunks: int,
-) -> Tensor:
+    with_statistics: bool = False,
+) -> Any:
     """`class_terms` of the logits `linear(hidden, weight, bias)`, which never exist whole."""
     ignored = (target == ignore_index).flatten()
     in_range = (ignored | ((target >= 0) & (target < classes)).flatten()).all()
     assert_on_device(in_range, f"A label is outside the {classes} classes.")
     local = (target.flatten() - start).masked_fill_(ignored, -1)
     width = -(-weight.shape[0] // chunks)
-    total, picked = _HeadTerms.apply(hidden.flatten(0, -2), weight, bias, local, steps, width)
+    statistics: list[Tensor] | None = [] if with_statistics else None
+    operands = hidden.flatten(0, -2), weight, bias, local
+    total, picked = _HeadTerms.apply(*operands, steps, width, statistics)
     picked = picked.masked_fill(ignored, 0 if start == 0 else -torch.inf)
-    return torch.stack([total, picked]).view(2, *target.shape)
+    terms = torch.stack([total, picked]).view(2, *target.shape)
+    if not statistics:
+        return terms
+    return terms, torch.stack(statistics).logsumexp(0).unflatten(1, target.shape)
 
 
 class _HeadTerms(torch.autograd.Function):
@@ -45,13 +52,18 @@ class _HeadTerms(torch.autograd.Function):
         local: Tensor,
         steps: Steps,
         width: int,
+        statistics: list[Tensor] | None,
     ) -> tuple[Tensor, Tensor]:
+        """Each chunk's rows are appended to `statistics`."""
         ctx.steps = steps
         ctx.parts = [slice(first, first + width) for first in range(0, weight.shape[0], width)]
-        terms = [
-            _terms(_finished(_logits(hidden, weight, bias, part), steps), local - part.start)
-            for part in ctx.parts
-        ]
+        terms = []
+        for part in ctx.parts:
+            logits = _finished(_logits(hidden, weight, bias, part), steps)
+            if statistics is not None:
+                statistics.append(statistics_of_range(logits, local - part.start))
+            terms.append(_terms(logits, local - part.start))
+            del logits
         totals, picks = (torch.stack(each) for each in zip(*terms, strict=True))
         total = totals.logsumexp(0)
         ctx.save_for_backward(hidden, weight, bias, local, total)
@@ -77,7 +89,7 @@ class _HeadTerms(torch.autograd.Function):
                 of_bias[part] = grad.sum(0)
             del grad
         of_hidden = None if of_hidden is None else of_hidden.to(hidden.dtype)
-        return of_hidden, of_weight, of_bias, None, None, None
+        return of_hidden, of_weight, of_bias, None, None, None, None
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, part: slice) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardplan.compat.torch_private import assert_on_device
+from shardplan.sharding.kernels.token_statistics import statistics_of_range
 
 
 def masked_embedding(
@@ -19,7 +20,14 @@ def masked_embedding(
     return torch.embedding(weight, local, padding).masked_fill_(elsewhere.unsqueeze(-1), 0)
 
 
-def class_terms(logits: Tensor, target: Tensor, ignore_index: int, classes: int, start: int) -> Any:
+def class_terms(
+    logits: Tensor,
+    target: Tensor,
+    ignore_index: int,
+    classes: int,
+    start: int,
+    with_statistics: bool = False,
+) -> Any:
     """The log-sum-exp of the logits, stacked on the target's logit. Classes are dim 1.
 
     The target's logit is -inf on ranks that do not hold it, so one log-sum-exp over the ranks
@@ -30,7 +38,8 @@ def class_terms(logits: Tensor, target: Tensor, ignore_index: int, classes: int,
     assert_on_device(in_range, f"A label is outside the {classes} classes.")
     local, elsewhere = _own_range(target, start, logits.shape[1])
     filler = 0 if start == 0 else -torch.inf
-    return _ClassTerms.apply(logits, local.unsqueeze(1), elsewhere, ignored, filler)
+    terms = _ClassTerms.apply(logits, local.unsqueeze(1), elsewhere, ignored, filler)
+    return (terms, statistics_of_range(logits, target - start)) if with_statistics else terms
 
 
 class _ClassTerms(torch.autograd.Function):

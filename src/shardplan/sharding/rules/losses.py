@@ -67,7 +67,7 @@ def class_terms(op: Op) -> Rule:
     rows = named_dims(op.inputs[1])
     return rule(
         op,
-        ([[*rows[:1], "c", *rows[1:]], rows], [["_", *rows]]),
+        ([[*rows[:1], "c", *rows[1:]], rows], [["_", *rows]] * len(op.outputs)),
         contiguous=["c"],
         reduction="logsumexp",
         rewrite=lambda shard: with_arguments(op, start=shard.start("c")),
@@ -79,7 +79,7 @@ def head_terms(op: Op) -> Rule:
     rows = named_dims(op.inputs[2])
     return rule(
         op,
-        ([[*rows, "_"], ["c", "_"], rows, ["c"]], [["_", *rows]]),
+        ([[*rows, "_"], ["c", "_"], rows, ["c"]], [["_", *rows]] * len(op.outputs)),
         contiguous=["c"],
         reduction="logsumexp",
         rewrite=lambda shard: with_arguments(op, start=shard.start("c")),
