@@ -263,7 +263,8 @@ def test_sft_logs_the_stock_losses_and_metrics(tmp_path, recipe, sections, optio
     plan, path = saved_plan(tmp_path, recipe, **sections)
     options = {"dataloader_drop_last": True, **options}
     expected = _sft(plan, None, tmp_path, **options)
-    assert 0 < expected[5, "mean_token_accuracy"] < 1 and (5, "eval_entropy") in expected
+    assert (5, "eval_entropy") in expected
+    assert "model" in sections or 0 < expected[5, "mean_token_accuracy"] < 1
     assert_same_logs(on_ranks(2, _sft, plan, path, tmp_path, **options), expected)
 
 

@@ -74,18 +74,13 @@ def replace_state_dict(model: nn.Module, replace: Callable[[Any], Any]) -> None:
 
 
 def intercept_clipping_norm(handler: Callable[..., Tensor]) -> None:
-    """Have `clip_grad_norm_`, however it was imported, call `handler(stock, grads, ...)`.
-
-    A call that names one parameter, and not a module's `parameters()`, is left to torch.
-    """
+    """Have `clip_grad_norm_`, however it was imported, take its norm by calling
+    `handler(stock, parameters, grads, ...)`."""
     module: Any = nn.utils.clip_grad
     stock = module._get_total_norm
 
     def total_norm(*args: Any, **kwargs: Any) -> Tensor:
-        caller = sys._getframe(1).f_locals
-        if len(caller.get("parameters", ())) == 1 and not caller.get("is_generator"):
-            return stock(*args, **kwargs)
-        return handler(stock, *args, **kwargs)
+        return handler(stock, sys._getframe(1).f_locals["parameters"], *args, **kwargs)
 
     module._get_total_norm = total_norm
 

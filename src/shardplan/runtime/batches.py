@@ -273,6 +273,10 @@ class BatchRules:
         for path, tensor in tensors.items():
             shape = [symbols.get(size, size) for size in tensor.shape]
             shape[:1] = [BATCH] if tensor.shape[:1] == (sizes[BATCH],) else shape[:1]
+            if path.startswith("decoder_") and "labels" in described:
+                # They go with the labels, even on a rank whose two texts are equally long.
+                is_alike = tensor.shape == tensors["labels"].shape
+                shape = list(described["labels"].shape) if is_alike else shape
             described.setdefault(path, _placeholder(tensor, shape))
         return map_tree(given, Tensor, lambda path, _: described[path])
 

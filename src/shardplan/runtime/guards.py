@@ -16,6 +16,7 @@ _REFUSED_METHODS = {
     "push_to_hub": f"To publish the model, {_EXPORT}, and upload the export.",
     "gradient_checkpointing_enable": "The plan decides what is recomputed: set search.recompute.",
     "resize_token_embeddings": _BEFORE,
+    "to_empty": "It would change weights that shardplan.apply has filled already. Remove the call.",
 }
 _ACCELERATES_FIRST_LOOKUP = "_is_accelerate_prepared"
 
@@ -35,8 +36,8 @@ class Guarded(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `half` and their like end here, even when they are called on a module around it."""
         for dtype, device in {(p.dtype, p.device) for p in self.parameters()}:
-            sample = torch.empty(0, dtype=dtype, device=device)
-            if fn(sample) is not sample:
+            converted = fn(torch.empty(0, dtype=dtype, device=device))
+            if (converted.dtype, converted.device) != (dtype, device):
                 raise InputError(
                     f"This conversion would change a sharded model, whose weights are {dtype} on "
                     f"{device} as the plan says. Remove the call; train.precision sets the dtype."

@@ -80,8 +80,9 @@ class ShardedModel(Guarded):
         """Clip by the norm over all ranks' gradients, and return that norm as a plain tensor."""
         engine, order = self._shardplan, float(norm_type)
         ranks = engine.ranks
+        present = set(self.parameters())  # The script may have taken a layer out.
         grads: dict[str, Any] = {
-            n: p.grad for n, p in engine.parameters.items() if p.grad is not None
+            n: p.grad for n, p in engine.parameters.items() if p.grad is not None and p in present
         }
         # A weight that several pipeline stages share is counted by the first.
         counted = [

@@ -31,20 +31,21 @@ def _install() -> None:
 
 def _total_norm(
     stock: Callable[..., Tensor],
+    parameters: Sequence[Tensor],
     grads: Sequence[Tensor],
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    meshes = {grad.device_mesh for grad in grads if isinstance(grad, ShardedTensor)}
+    meshes = {each.device_mesh for each in parameters if isinstance(each, ShardedTensor)}
     # A stage that holds none of the clipped parameters passes nothing, and still has to take part.
     models = [
         model
         for model in _staged_models
         if hasattr(model, "_shardplan")
-        and (not grads or model._shardplan.ranks.device_mesh in meshes)
+        and (not parameters or model._shardplan.ranks.device_mesh in meshes)
     ]
-    if not models:
+    if not models or _is_one_of_several(parameters, models):
         return stock(grads, norm_type, error_if_nonfinite, foreach)
     ranks: Ranks = models[0]._shardplan.ranks
     counted = _counted_here(grads, models, ranks)
@@ -54,6 +55,17 @@ def _total_norm(
     norms = torch.empty(ranks.pipeline_degree, dtype=torch.float32, device=ranks.device)
     all_gather_single(norms, own.to(norms).view(1), group=ranks.stage_group)
     return replicated(stock([norms], norm_type, error_if_nonfinite), ranks.device_mesh)
+
+
+def _is_one_of_several(parameters: Sequence[Tensor], models: list[Any]) -> bool:
+    """In a loop over `parameters()`, the stages' calls do not belong together."""
+    if len(parameters) != 1:
+        return False
+    return any(
+        each is not parameters[0] and each.requires_grad
+        for model in models
+        for each in model.parameters()
+    )
 
 
 def _counted_here(grads: Sequence[Tensor], models: list[Any], ranks: Ranks) -> list[Tensor]:
