@@ -68,6 +68,7 @@ training: $(INSTALLED)
 	$(SCRIPT) benchmarks/load_memory.py
 	$(SCRIPT) benchmarks/finetune_resume.py
 	$(SCRIPT) benchmarks/finetune_cuda.py
+	$(SCRIPT) benchmarks/trainers.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

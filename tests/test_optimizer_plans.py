@@ -57,6 +57,6 @@ def test_a_refusal_names_the_optimizer_that_would_fit():
     weights = plan_for(config("adamw-fused")).estimate.resident_bytes
     state = 4 * (2 * 256 * (256 + 128) + 3 * 256 * 512) * 24 // 2
     assert weights >= 4 * state
-    with pytest.raises(NoPlanFitsError, match='would fit with.*train.optimizer = "adamw-fused"'):
+    with pytest.raises(NoPlanFitsError, match=r'would fit with.*train.optimizer = "adamw-fused"'):
         plan_for(with_limit(config("adamw"), 4.6 * state))
     assert plan_for(with_limit(config("adamw-fused"), 4.6 * state))

@@ -123,6 +123,8 @@ class _StageSimulator:
                 self._repeat_middle_pass(item)
             else:
                 self._run_pass(item)
+        if self._stage < self._decisions.pipeline_stages - 1:
+            device.memory["activations"] += self._joined_outputs()
         closing_s = device.wait_for_all_reduces() + self._sum_tied_gradients()
         device.spans[-1].time_s += closing_s
         closing_s += self._run_optimizer()
@@ -153,13 +155,21 @@ class _StageSimulator:
         memory["activations"] = decisions.micro_batches * bytes_of(graph.inputs)
         memory["activations"] += _SCALAR_BYTES * (len(weights) + decisions.micro_batches + 8)
         memory["shared"] = self._cost_model.config.cluster.shared_bytes
+        if self._stage == decisions.pipeline_stages - 1:
+            memory["activations"] += self._joined_outputs()
+
+    def _joined_outputs(self) -> int:
+        """A forward-only model returns the outputs of all micro-batches, on every stage."""
+        decisions, factored = self._decisions, self._decisions.factored
         is_cut = decisions.micro_batches > 1 or decisions.pipeline_stages > 1
-        if self._cost_model.config.train.forward_only and is_cut:
-            # Every stage ends up with the outputs of all micro-batches, joined.
-            for value in set(graph.outputs):
-                rows = decisions.factored.rows_layout(value, decisions.data_axes)
-                size = self._cost_model.local_bytes(graph.types[value], atoms[value], rows)
-                memory["activations"] += decisions.micro_batches * size
+        if not (self._cost_model.config.train.forward_only and is_cut):
+            return 0
+        total = 0
+        for value in set(factored.graph.outputs):
+            rows = factored.rows_layout(value, decisions.data_axes)
+            tensor = factored.graph.types[value]
+            total += self._cost_model.local_bytes(tensor, factored.atoms[value], rows)
+        return decisions.micro_batches * total
 
     def _run_pass(self, each: Pass) -> None:
         device, (number, micro_batch, direction) = self._device, each

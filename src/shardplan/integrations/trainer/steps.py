@@ -6,6 +6,7 @@ plan's micro-batches. Any other `compute_loss` runs as it is, around a call of t
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -30,6 +31,16 @@ class Steps(StockTrainer):
         is_stock = type(self).compute_loss is StockTrainer.compute_loss
         return is_stock and self.compute_loss_func is None and self.label_smoother is None
 
+    @cached_property
+    def _divides_by_step_items(self) -> bool:
+        """Some models take the count in `**kwargs` and ignore it. Their batches' means add up."""
+        return self.model._shardplan.traces.reads("num_items_in_batch")
+
+    def _share_of_step(self, inputs: Inputs, step_items: Any) -> Any:
+        """What the stock Trainer's one process would multiply this batch's mean loss by."""
+        items = self._get_num_items_in_batch([inputs], self.args.device)
+        return items / step_items if self._divides_by_step_items else (items > 0).float()
+
     def _model_inputs(self, inputs: Mapping[str, Any]) -> Inputs:
         return dict(inputs)
 
@@ -41,9 +52,8 @@ class Steps(StockTrainer):
         if step_items is not None and isinstance(outputs, dict) and "loss" in outputs:
             # The loss is a mean over all data ranks. The Trainer expects this rank's part of the
             # step's sum, and any parts will do that add up right.
-            items = self._get_num_items_in_batch([inputs], self.args.device)
-            share = items / step_items / self.accelerator.num_processes
-            outputs["loss"] = torch.where(items > 0, outputs["loss"], 0) * share
+            share = self._share_of_step(inputs, step_items) / self.accelerator.num_processes
+            outputs["loss"] = torch.where(share > 0, outputs["loss"], 0) * share
         return convert_to_fp32(outputs) if self.args.bf16 else outputs
 
     # Training.
@@ -106,7 +116,7 @@ class Steps(StockTrainer):
         engine = self.model._shardplan
         joined = None
         # Without a count of the step's tokens, the Trainer takes the mean of the batches' means.
-        if step_items is not None or len(batches) == 1:
+        if len(batches) == 1 or (step_items is not None and self._divides_by_step_items):
             joined = engine.rules.joined([self._model_inputs(batch) for batch in batches])
         if len(batches) == 1 or summarize(engine.ranks, [bool(joined)], "the trainer").least[0]:
             assert joined is not None
@@ -115,7 +125,7 @@ class Steps(StockTrainer):
         for batch in batches:
             share = 1 / len(batches)
             if step_items is not None:
-                share = float(self._get_num_items_in_batch([batch], self.args.device) / step_items)
+                share = float(self._share_of_step(batch, step_items))
             with nullcontext() if batch is batches[-1] else self.accelerator.no_sync(self.model):
                 loss = self._forward_backward(self._model_inputs(batch), [batch], share)
             losses.append(loss if share else torch.zeros_like(loss))

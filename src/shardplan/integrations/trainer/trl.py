@@ -39,6 +39,8 @@ def layer_for(cls: type) -> type:
 
 
 class _FusedHead(_AnyTrainer):
+    _divides_by_step_items = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for each in (*args, *kwargs.values()):
             is_auto = getattr(each, "pad_to_multiple_of", None) == "auto"

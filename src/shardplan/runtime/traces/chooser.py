@@ -22,7 +22,7 @@ from shardplan.runtime.token_scores import NO_SCORES
 from shardplan.runtime.traces.rebinding import rebind
 from shardplan.runtime.traces.retracing import Retracer, warn
 from shardplan.runtime.traces.variants import Form, Variant, Variants
-from shardplan.trace.inputs import Inputs
+from shardplan.trace.inputs import Inputs, Placeholder
 from shardplan.trace.tracer import LossFunction, Trace, trace
 
 Choose = Callable[[Batch, Sequence[Sizes]], Variant]
@@ -40,7 +40,7 @@ class TraceChooser:
     def start_watching(self, loss: LossFunction | None, ranks: Ranks, absent: Absent) -> None:
         model, plan = self._model, self._plan
         self._retracer = Retracer(model, plan, self._planned, loss, ranks, absent, self._trace)
-        self._parameters = dict(model.named_parameters())
+        self._parameters, self._absent = dict(model.named_parameters()), absent
 
     def usable(self, arguments: Mapping[str, Any]) -> Usable:
         """The traces whose assumptions still hold on this rank."""
@@ -82,6 +82,14 @@ class TraceChooser:
                 raise InputError(NO_SCORES)
             variant.relatives["scores"] = replace(variant, decisions=decisions)
         return variant.relatives["scores"] or variant
+
+    def reads(self, keyword: str) -> bool:
+        """Whether the model does anything with a count that is passed under this keyword."""
+        planned = self._planned.trace.inputs
+        inputs = Inputs({**planned.arguments, keyword: Placeholder("int64", ())}, planned.sizes)
+        with self._absent.on_meta():
+            graph = self._trace(inputs).graph
+        return bool(graph.consumers.get(graph.inputs.get(keyword, -1)))
 
     def _variant(self, batch: Batch, sizes: Sequence[Sizes], with_loss: bool) -> Variant:
         variant = self._variants.find(batch.usable, Form.of(batch.arguments), sizes, with_loss)
