@@ -23,6 +23,8 @@ class Backend:
 
     overlaps: bool
     """Whether collectives and host copies run beside computation. A CPU's cores do all three."""
+    orders_messages: bool
+    """Whether a send waits for an earlier receive from the same peer, as it does under NCCL."""
     has_reduce_scatter: bool
     """Gloo's takes three times as long as an all-to-all and a sum, so it gets those."""
     gathers_in_place: bool
@@ -59,6 +61,7 @@ CUDA = Backend(
     collectives="nccl",
     architecture=None,
     overlaps=True,
+    orders_messages=True,
     has_reduce_scatter=True,
     gathers_in_place=True,
     packs_all_gradients=True,
@@ -74,6 +77,7 @@ GLOO = Backend(
     collectives="gloo",
     architecture="cpu",
     overlaps=False,
+    orders_messages=False,
     has_reduce_scatter=False,
     gathers_in_place=False,
     packs_all_gradients=False,

@@ -45,22 +45,22 @@ def _has_steady_state(pipeline: Pipeline) -> bool:
 
 
 def finishing_times(
-    pipeline: Pipeline, micro_batches: int, seconds: Mapping[Activity, float]
+    pipeline: Pipeline, micro_batches: int, seconds: Mapping[Activity, float], in_order: bool = True
 ) -> list[float]:
     """When each stage ends its last pass."""
     simulated = micro_batches_to_simulate(pipeline, micro_batches)
-    ends = _played(pipeline, simulated, seconds)
+    ends = _played(pipeline, simulated, seconds, in_order)
     if simulated == micro_batches:
         return ends
-    one_round_later = _played(pipeline, simulated + pipeline.stages, seconds)
+    one_round_later = _played(pipeline, simulated + pipeline.stages, seconds, in_order)
     rounds = (micro_batches - simulated) / pipeline.stages
     return [end + (later - end) * rounds for end, later in zip(ends, one_round_later, strict=True)]
 
 
 def _played(
-    pipeline: Pipeline, micro_batches: int, seconds: Mapping[Activity, float]
+    pipeline: Pipeline, micro_batches: int, seconds: Mapping[Activity, float], in_order: bool
 ) -> list[float]:
-    timeline, last_passes = _timeline(pipeline, micro_batches)
+    timeline, last_passes = _timeline(pipeline, micro_batches, in_order)
     ends: list[float] = []
     for activity, after in timeline:
         start = max(map(ends.__getitem__, after)) if after else 0
@@ -70,11 +70,11 @@ def _played(
 
 @lru_cache(maxsize=32)
 def _timeline(
-    pipeline: Pipeline, micro_batches: int
+    pipeline: Pipeline, micro_batches: int, in_order: bool
 ) -> tuple[list[tuple[Activity, tuple[int, ...]]], list[int]]:
     """Each event with the positions of those before it, and the position of each stage's last."""
     timeline, last_passes = [], [0] * pipeline.stages
-    for position, event in enumerate(events(schedules(pipeline, micro_batches))):
+    for position, event in enumerate(events(schedules(pipeline, micro_batches), in_order)):
         number, micro_batch, direction = event.source
         turn = turn_of(micro_batch, micro_batches)
         timeline.append((Activity(number, direction, turn, event.is_transfer), event.after))

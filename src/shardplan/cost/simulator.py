@@ -80,7 +80,8 @@ def simulate(program: Program, cost_model: CostModel) -> Simulation:
     ]
     if pipeline.stages == 1:
         return Simulation(program, stages, stages[0].busy_s)
-    ends = finishing_times(pipeline, program.decisions.micro_batches, seconds)
+    in_order = cost_model.backend.orders_messages
+    ends = finishing_times(pipeline, program.decisions.micro_batches, seconds, in_order)
     step_s = max(end + stage.closing_s for end, stage in zip(ends, stages, strict=True))
     return Simulation(program, stages, step_s)
 

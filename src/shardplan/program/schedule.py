@@ -57,23 +57,25 @@ def schedules(pipeline: Pipeline, micro_batches: int) -> tuple[StageSchedule, ..
     return tuple(tuple(_with_messages(pipeline, own, order)) for own in passes)
 
 
-def events(lists: Sequence[StageSchedule]) -> list[Event]:
+def events(lists: Sequence[StageSchedule], in_order: bool = True) -> list[Event]:
     """All that happens on all stages, each event after those that it waits for.
 
+    Without `in_order`, the two directions between neighbours do not wait for each other.
     Raises `DeadlockError` if a message has only one end, or if no such order exists.
     """
     waits_for: dict[tuple[Pass, bool], list[tuple[Pass, bool]]] = defaultdict(list)
     ends: Counter[tuple[Pass, int, int]] = Counter()
     for stage, own in enumerate(lists):
         finished: list[tuple[Pass, bool]] = []
-        last_posted: dict[int, list[tuple[Pass, bool]]] = defaultdict(list)
+        last_posted: dict[object, list[tuple[Pass, bool]]] = defaultdict(list)
         for item in own:
             if isinstance(item, Pass):
                 waits_for[item, False] += finished
                 finished = [(item, False)]
             elif item.kind in ("send", "receive"):
-                waits_for[item.source, True] += finished + last_posted[item.peer]
-                last_posted[item.peer] = [(item.source, True)]
+                queue = item.peer if in_order else (item.peer, item.kind)
+                waits_for[item.source, True] += finished + last_posted[queue]
+                last_posted[queue] = [(item.source, True)]
                 if item.kind == "send":
                     ends[item.source, stage, item.peer] += 1
                 else:

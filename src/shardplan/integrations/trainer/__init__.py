@@ -101,9 +101,6 @@ class _Beneath(Steps, Checkpoints):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         ShardedAccelerator.take_over(self.accelerator, self.model, self._shard_other)
-        self.gather_function = partial(
-            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
-        )
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         """By now the optimizer exists, whoever has built it."""

@@ -6,7 +6,7 @@ plan's micro-batches. Any other `compute_loss` runs as it is, around a call of t
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -135,6 +135,13 @@ class Steps(StockTrainer):
         return self.model._shardplan.forward_backward(joined, scale=share)
 
     # Evaluation.
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Seq2SeqTrainer asks for a gather that keeps the samples which fill up the last batch."""
+        self.gather_function = partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+        return super().evaluation_loop(*args, **kwargs)
 
     def prediction_step(
         self, model: Any, inputs: Inputs, prediction_loss_only: bool, *args: Any, **kwargs: Any
