@@ -1,4 +1,4 @@
-"""Prints the tables of docs/benchmarks.md: how long planning takes, and how good its plans are.
+"""Prints tables for docs/measurements.md: how long planning takes, and how good its plans are.
 
 Name scenarios or timing groups to run only those; `plans` and `timings` stand for all of either.
 Exits with 1 if a target is missed.

@@ -1,4 +1,4 @@
-"""Each published run as a shardplan config. See docs/published-runs.md."""
+"""Each published run as a shardplan config. See docs/measurements.md."""
 
 import csv
 from pathlib import Path

@@ -126,6 +126,6 @@ def test_a_bad_registration_is_refused(op, spec, options, message):
 
 
 def test_the_documented_examples_run():
-    page = (Path(__file__).parents[1] / "docs" / "custom-ops.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {"__name__": "page"})
     assert "function.ScaledTanh" in FROM_USERS

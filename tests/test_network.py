@@ -41,7 +41,7 @@ def test_published_times_are_matched() -> None:
     rows = runpy.run_path(str(script))["error_rows"]()
     assert len(rows[-1].errors) == 465
     assert rows[-1].median < 0.1
-    known_misses = {"a3mega", "nccl-tests-194", "nccl-1218"}  # explained in docs/clusters.md
+    known_misses = {"a3mega", "nccl-tests-194", "nccl-1218"}  # explained in docs/measurements.md
     assert {row.source for row in rows if row.median > 0.15} == known_misses
 
 

@@ -118,6 +118,19 @@ def test_it_follows_the_stock_run_through_evaluation_and_a_resume_under_other_pl
     assert ours == stock
 
 
+def _logs(plan, path, folder):
+    options = {"metrics": None, "save_strategy": "no", "max_steps": 2, "eval_steps": 2}
+    trainer = causal_trainer(plan, path, folder, **options)
+    trainer.train()
+    return logs_of(trainer)
+
+
+def test_a_model_whose_labels_the_stock_trainer_counts_unshifted_gets_the_stock_loss(tmp_path):
+    off = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+    plan, path = saved_plan(tmp_path, "data", "gpt2", off, batch={"masking": "padded"})
+    assert_same_logs(on_ranks(2, _logs, plan, path, tmp_path), _logs(plan, None, tmp_path))
+
+
 def _with_own_loss(plan, path, folder):
     import transformers
 

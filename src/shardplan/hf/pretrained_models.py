@@ -19,6 +19,14 @@ def is_pretrained_model(model: object) -> bool:
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
+def shifts_labels(model: Any) -> bool:
+    """Whether its loss predicts each label from the position before, and so never the first."""
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    is_decoder = is_pretrained_model(model) and not model.config.is_encoder_decoder
+    return is_decoder and model.loss_function is ForCausalLMLoss
+
+
 def read_generation_config(model: Any, folder: Path) -> None:
     if not _has_default_generation_config(model):
         return

@@ -14,6 +14,8 @@ from accelerate.utils import convert_to_fp32
 from torch import Tensor
 
 from shardplan.building import seeded
+from shardplan.hf.adapters import base_of
+from shardplan.hf.pretrained_models import shifts_labels
 from shardplan.integrations.trainer.stock import StockTrainer
 from shardplan.runtime.batches import IGNORED
 from shardplan.runtime.distributed.agreement import summarize, together
@@ -36,9 +38,18 @@ class Steps(StockTrainer):
         """Some models take the count in `**kwargs` and ignore it. Their batches' means add up."""
         return self.model._shardplan.traces.reads("num_items_in_batch")
 
-    def _share_of_step(self, inputs: Inputs, step_items: Any) -> Any:
-        """What the stock Trainer's one process would multiply this batch's mean loss by."""
-        items = self._get_num_items_in_batch([inputs], self.args.device)
+    @cached_property
+    def _counts_first_labels(self) -> bool:
+        """For some causal models the Trainer counts these, though the loss has no term for them."""
+        counts_all = not getattr(self, "_loss_shifts_labels", False)
+        return counts_all and self._divides_by_step_items and shifts_labels(base_of(self.model)[1])
+
+    def _share_of_step(self, batches: list[Inputs], step_items: Any) -> Any:
+        """What the stock Trainer's one process would multiply these batches' mean loss by."""
+        if self._counts_first_labels:
+            shifted = [each.get("shift_labels", each["labels"][..., 1:]) for each in batches]
+            batches = [{"labels": labels} for labels in shifted]
+        items = self._get_num_items_in_batch(batches, self.args.device)
         return items / step_items if self._divides_by_step_items else (items > 0).float()
 
     def _model_inputs(self, inputs: Mapping[str, Any]) -> Inputs:
@@ -52,7 +63,7 @@ class Steps(StockTrainer):
         if step_items is not None and isinstance(outputs, dict) and "loss" in outputs:
             # The loss is a mean over all data ranks. The Trainer expects this rank's part of the
             # step's sum, and any parts will do that add up right.
-            share = self._share_of_step(inputs, step_items) / self.accelerator.num_processes
+            share = self._share_of_step([inputs], step_items) / self.accelerator.num_processes
             outputs["loss"] = torch.where(share > 0, outputs["loss"], 0) * share
         return convert_to_fp32(outputs) if self.args.bf16 else outputs
 
@@ -120,12 +131,15 @@ class Steps(StockTrainer):
             joined = engine.rules.joined([self._model_inputs(batch) for batch in batches])
         if len(batches) == 1 or summarize(engine.ranks, [bool(joined)], "the trainer").least[0]:
             assert joined is not None
-            return self._forward_backward(joined, batches, 1)
+            if step_items is None or not self._counts_first_labels:
+                return self._forward_backward(joined, batches, 1)
+            share = float(self._share_of_step(batches, step_items))
+            return self._forward_backward(joined, batches, share)
         losses = []
         for batch in batches:
             share = 1 / len(batches)
             if step_items is not None:
-                share = float(self._share_of_step(batch, step_items))
+                share = float(self._share_of_step([batch], step_items))
             with nullcontext() if batch is batches[-1] else self.accelerator.no_sync(self.model):
                 loss = self._forward_backward(self._model_inputs(batch), [batch], share)
             losses.append(loss if share else torch.zeros_like(loss))
@@ -148,7 +162,12 @@ class Steps(StockTrainer):
     ) -> Any:
         has_labels = self.label_names and all(inputs.get(n) is not None for n in self.label_names)
         if prediction_loss_only and has_labels and self._has_own_loss():
-            return model._shardplan.loss(self._prepare_inputs(inputs)), None, None
+            inputs = self._prepare_inputs(inputs)
+            loss = model._shardplan.loss(inputs)
+            items = self._get_num_items_in_batch([inputs], self.args.device)
+            if items is not None and self._counts_first_labels:
+                loss = loss * self._share_of_step([inputs], items)
+            return loss, None, None
         return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _predict(self, step: Any, inputs: Inputs) -> Any:
