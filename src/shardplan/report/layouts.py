@@ -65,7 +65,7 @@ def pipeline_words(plan: Plan) -> str | None:
     stages, parts = plan.pipeline_stages, len(plan.pipeline.cuts) + 1
     if plan.pipeline.schedule == "1f1b":
         return f"{stages} stages, 1F1B"
-    return f"{stages} stages of {parts // stages} virtual stages, interleaved"
+    return f"{stages} stages of {parts // stages} virtual stages, {plan.pipeline.schedule}"
 
 
 def degrees_words(plan: Plan) -> str:
