@@ -140,7 +140,7 @@ def _with_own_loss(plan, path, folder):
             loss = loss + 0.1 * outputs.logits[:, 0].square().mean()
             return (loss, outputs) if return_outputs else loss
 
-    options = {"dataloader_drop_last": True, "save_strategy": "no", "max_steps": 3}
+    options = {"save_strategy": "no", "max_steps": 3, "eval_steps": 3}
     trainer = causal_trainer(plan, path, folder, Penalised, **options)
     trainer.train()
     return logs_of(trainer)
@@ -286,7 +286,7 @@ def dpo_trainer(plan, path, folder, reference=None, data=None, **options):
     from datasets import Dataset
     from fine_tuning import texts
 
-    columns = {name: texts(12, n) for n, name in enumerate(("prompt", "chosen", "rejected"))}
+    columns = {name: texts(11, n) for n, name in enumerate(("prompt", "chosen", "rejected"))}
     model, extra = model_for(plan), {}
     if reference == "model":
         extra["ref_model"] = model_for(plan, seed=1)
@@ -310,7 +310,8 @@ def _dpo(plan, path, folder, reference, **options):
     trainer.train()
     if path and reference == "model":
         assert trainer.ref_model._shardplan.plan.config.train.forward_only
-    return logs_of(trainer)
+    # That counter includes the short last batch once for each data rank.
+    return {key: value for key, value in logs_of(trainer).items() if "num_tokens" not in key[1]}
 
 
 @pytest.mark.parametrize(

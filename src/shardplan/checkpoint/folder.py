@@ -198,7 +198,11 @@ def _read_manifest(path: Path) -> _Manifest:
                 raise ValueError(f"{manifest.saves} are not folders of shards")
             return manifest
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{path} holds no finished checkpoint: it has no {MANIFEST}.") from None
+        inner = next(path.glob(f"*/{MANIFEST}"), None)
+        hint = f" There is one in {inner.parent}." if inner else ""
+        raise InputError(
+            f"{path} holds no finished checkpoint: it has no {MANIFEST}.{hint}"
+        ) from None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot read {path / MANIFEST}: {error!r}.") from None
     raise InputError(

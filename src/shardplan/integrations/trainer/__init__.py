@@ -7,7 +7,7 @@ other lies on top, and takes the new arguments.
 
 import sys
 from collections.abc import Collection
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from shardplan.errors import InputError
@@ -65,6 +65,7 @@ class _OnTop:
     ) -> None:
         self._sharding = Sharding(plan, weights, fresh)
         super().__init__(*args, **kwargs)
+        self.accelerator.shares_last_batch = not self._has_own_loss()
 
     def prediction_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         step = super().prediction_step  # type: ignore[misc]

@@ -4,12 +4,13 @@ Trainer and its subclasses share out batches, count tokens and gather metrics th
 that comes out as in a data-parallel run on that many processes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 from accelerate import Accelerator
+from accelerate.data_loader import BatchSamplerShard
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -19,7 +20,23 @@ from shardplan.runtime.model import ShardedModel
 from shardplan.trace.trees import tree_leaves
 
 
+class _WholeLastBatch(BatchSamplerShard):
+    """Gives every data rank all of a short last batch. Accelerate would fill it with repeats, and
+    those cannot be hidden from a loss that we do not know."""
+
+    def __iter__(self) -> Iterator[list[int]]:
+        group: list[list[int]] = []
+        for batch in self.batch_sampler:
+            group.append(batch)
+            if len(group) == self.num_processes and len(batch) == self.batch_size:
+                yield group[self.process_index]
+                group = []
+        if group and not self.drop_last:
+            yield [index for batch in group for index in batch]
+
+
 class ShardedAccelerator(Accelerator):
+    shares_last_batch = False
     model: ShardedModel
     data_ranks: DataRanks
     prepare_other_model: Callable[[nn.Module], nn.Module | None]
@@ -60,7 +77,11 @@ class ShardedAccelerator(Accelerator):
             seed_worker = loader.worker_init_fn
             if isinstance(seed_worker, partial) and "rank" in seed_worker.keywords:
                 loader.worker_init_fn = partial(seed_worker, rank=self.process_index)
-        return super().prepare_data_loader(loader, *args, **kwargs)
+        prepared = super().prepare_data_loader(loader, *args, **kwargs)
+        batches = prepared.batch_sampler
+        if self.shares_last_batch and type(batches) is BatchSamplerShard and batches.batch_size:
+            batches.__class__ = _WholeLastBatch
+        return prepared
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
         return self.model._shardplan.accumulator.putting_off("as planned")

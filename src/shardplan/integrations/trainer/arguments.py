@@ -53,9 +53,11 @@ def check_arguments(args: Any, plan: Plan, ranks: Ranks, rows_each: int) -> None
 
 
 def override_arguments(args: Any) -> None:
-    for name, reason in _REPLACED.items():
-        if getattr(args, name, False):
-            warn(f"{name}=True is turned off, because {reason}.")
+    for reason in dict.fromkeys(_REPLACED.values()):
+        names = [n for n in _REPLACED if _REPLACED[n] == reason and getattr(args, n, False)]
+        if names:
+            warn(f"{names[0]}=True is turned off, because {reason}.")
+        for name in names:
             setattr(args, name, False)
     args.torch_compile_backend = None
     args.average_tokens_across_devices = True  # A sharded model's loss is that of all data ranks.

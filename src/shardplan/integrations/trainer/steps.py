@@ -26,6 +26,8 @@ _SAMPLES_CHECKED = 256
 
 class Steps(StockTrainer):
     _waiting: tuple[Inputs, ...] = ()
+    _shared_batch: Inputs | None = None
+    """A short last batch that every data rank runs whole."""
     _last_batch_rows = 0
     """The samples in an epoch's last training batch, over all data ranks; 0 if it is full."""
 
@@ -95,9 +97,15 @@ class Steps(StockTrainer):
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
         is_last = batches and self.accelerator.gradient_state.end_of_dataloader
-        if is_last and self._last_batch_rows and self._has_own_loss():
+        if not (is_last and self._last_batch_rows):
+            return batches, items
+        if not self.accelerator.shares_last_batch:
             batches[-1] = self._without_repeats(batches[-1], self._last_batch_rows)
             items = self._get_num_items_in_batch(batches, device)
+        elif items is not None:
+            self._shared_batch, ranks = batches[-1], self.accelerator.num_processes
+            counted = self._get_num_items_in_batch(batches[-1:], device)
+            items = items - counted + counted / ranks
         return batches, items
 
     def _without_repeats(self, inputs: Inputs, real_rows: int) -> Inputs:
@@ -112,6 +120,8 @@ class Steps(StockTrainer):
         return {**inputs, "labels": labels}
 
     def training_step(self, model: Any, inputs: Inputs, num_items_in_batch: Any = None) -> Tensor:
+        if inputs is self._shared_batch:
+            num_items_in_batch = num_items_in_batch * self.accelerator.num_processes
         if not self._has_own_loss():
             return super().training_step(model, inputs, num_items_in_batch)
         model.train()
@@ -173,7 +183,11 @@ class Steps(StockTrainer):
     def _predict(self, step: Any, inputs: Inputs) -> Any:
         """Around the outermost class's `prediction_step`."""
         progress = self.accelerator.gradient_state
-        if progress.end_of_dataloader and progress.remainder > 0 and self._has_own_loss():
+        if (
+            progress.end_of_dataloader
+            and progress.remainder > 0
+            and not self.accelerator.shares_last_batch
+        ):
             inputs = self._without_repeats(inputs, progress.remainder)
         loss, *others = step(inputs)
         if loss is not None:
