@@ -7,6 +7,7 @@ from shardplan.errors import InputError, NoPlanFitsError, ShardplanError, StaleP
 from shardplan.hf import meta_models
 
 if TYPE_CHECKING:
+    from shardplan.api.in_hand import make_plan
     from shardplan.checkpoint.export import export
     from shardplan.checkpoint.folder import checkpoints
     from shardplan.checkpoint.saving import load, save
@@ -29,6 +30,7 @@ __all__ = [
     "export",
     "infer_sharding",
     "load",
+    "make_plan",
     "register_rule",
     "save",
 ]
@@ -36,6 +38,7 @@ __all__ = [
 # Loaded on first use, so that `shardplan diff` never waits for torch.
 _HOMES = {
     "apply": "shardplan.runtime.apply",
+    "make_plan": "shardplan.api.in_hand",
     "trainer": "shardplan.integrations.trainer",
     "LightningStrategy": "shardplan.integrations.lightning",
     "checkpoints": "shardplan.checkpoint.folder",

@@ -40,13 +40,13 @@ class Verdict:
 
 
 def config_of(plan: Plan, path: Path) -> LoadedConfig:
-    config = path.resolve().parent / plan.source.config
-    if not config.is_file():
+    config = plan.source.config_file(path)
+    if config and not config.is_file():
         raise InputError(
             f"{path} was made from {plan.source.config}, relative to itself, and there is no such "
             "file. Move the plan back beside its config, or plan again."
         )
-    return load_config(config.resolve(), plan.source.overrides)
+    return load_config(config, plan.source.overrides, plan.source.directory(path))
 
 
 def check_plan(plan: Plan, path: Path, progress: Progress) -> Verdict:

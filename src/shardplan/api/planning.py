@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shardplan.config import LoadedConfig
 from shardplan.errors import InputError
 from shardplan.ir.fingerprint import graph_digest
+from shardplan.ir.sizes import evaluate, product
 from shardplan.plan import Plan, read_plan
-from shardplan.plan.model import Source
+from shardplan.plan.model import Architecture, Source
 from shardplan.search.planner import solve
 from shardplan.search.problem import Problem, Progress
 from shardplan.trace.cache import CachedTrace, TraceCache
@@ -23,8 +24,7 @@ def make_plan(
 ) -> Plan:
     """The decisions of an `earlier` plan are kept unless new ones are clearly better."""
     with cached_trace(loaded, progress) as entry:
-        problem = Problem(loaded.config, entry.trace, entry.aliases)
-        return solve(problem, recorded_source(source, loaded), progress, earlier)
+        return solve(problem_of(loaded, entry), recorded_source(source, loaded), progress, earlier)
 
 
 def recorded_source(source: Source, loaded: LoadedConfig) -> Source:
@@ -53,7 +53,33 @@ def trace_config(loaded: LoadedConfig, progress: Progress) -> Problem:
     entry, cached = _trace(loaded, progress), cache.read()
     if cached and graph_digest(cached.trace.graph) != graph_digest(entry.trace.graph):
         cache.write(entry)
-    return Problem(loaded.config, entry.trace, entry.aliases)
+    return problem_of(loaded, entry)
+
+
+def problem_of(loaded: LoadedConfig, entry: CachedTrace, hf_config: Any = None) -> Problem:
+    """Refuses a model that the config's target cannot run."""
+    config, architecture = loaded.config, None
+    target = config.train.other_trainer
+    if target and not target.runs_any_module:
+        from shardplan.integrations.targets import check_model
+
+        if shapes := shapes_of(loaded, hf_config):
+            graph = entry.trace.graph
+            sizes = (graph.types[value].shape for value in graph.parameters.values())
+            count = sum(evaluate(product(shape), {}) for shape in sizes)
+            architecture = Architecture(**shapes, parameters=count)
+        check_model(config, architecture)
+    return Problem(config, entry.trace, entry.aliases, architecture)
+
+
+def shapes_of(loaded: LoadedConfig, hf_config: Any = None) -> dict[str, Any] | None:
+    from shardplan.hf.architecture import decoder_shapes
+    from shardplan.models import ModelSource
+
+    source = ModelSource(loaded.config, loaded.directory)
+    if hf_config is None and source.task == "causal-lm":
+        hf_config = source.hf_config
+    return decoder_shapes(hf_config, loaded.config.batch.seq_len or 1)
 
 
 def _trace(loaded: LoadedConfig, progress: Progress) -> CachedTrace:

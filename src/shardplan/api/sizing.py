@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shardplan.api.planning import cached_trace
+from shardplan.api.planning import cached_trace, problem_of
 from shardplan.config import Config, LoadedConfig
 from shardplan.cost.memory import MemoryKind
 from shardplan.plan import Plan
 from shardplan.plan.model import Solver, Source
-from shardplan.search.driver import Driver
+from shardplan.search.driver import Driver, NoRecipeError
 from shardplan.search.planner import pins_of, write_down
 from shardplan.search.problem import Problem, Progress
 from shardplan.trace.cache import what_is_traced
@@ -24,15 +24,38 @@ class Sized:
 
 
 def size_clusters(variants: Sequence[LoadedConfig], progress: Progress) -> Iterator[Sized]:
-    """The variants differ only in their clusters. CPUs have a trace of their own."""
+    """The variants differ only in their clusters. CPUs have a trace of their own.
+
+    The larger clusters of a device are left out once more nodes have stopped helping.
+    """
     alike: dict[str, list[LoadedConfig]] = {}
     for loaded in variants:
         alike.setdefault(what_is_traced(loaded.config), []).append(loaded)
     for group in alike.values():
         with cached_trace(group[0], progress) as entry:
-            for config in (loaded.config for loaded in group):
-                progress(f"Planning for {config.cluster.device}: {config.cluster.nodes} nodes")
-                yield _sized(Problem(config, entry.trace, entry.aliases))
+            earlier: list[Sized] = []
+            for loaded in group:
+                cluster = loaded.config.cluster
+                if _has_stopped_gaining(
+                    [s for s in earlier if s.config.cluster.device == cluster.device]
+                ):
+                    continue
+                progress(f"Planning for {cluster.device}: {cluster.nodes} nodes")
+                earlier.append(_sized(problem_of(loaded, entry)))
+                yield earlier[-1]
+
+
+def _has_stopped_gaining(smaller: Sequence[Sized]) -> bool:
+    """Once every sample has its own device and the step is no faster at twice the size, it is
+    bound by what more nodes do not share out."""
+    times = {
+        each.config.cluster.devices: each.plan.estimate.step_time_s for each in smaller if each.plan
+    }
+    if not times:
+        return False
+    fastest = min(times, key=times.__getitem__)
+    largest = max(each.config.cluster.devices for each in smaller)
+    return largest >= 2 * max(fastest, smaller[0].config.batch.global_size)
 
 
 def _sized(problem: Problem) -> Sized:
@@ -42,7 +65,10 @@ def _sized(problem: Problem) -> Sized:
     state = [sum(each.simulation.peak.memory[k] for k in _always_held(problem)) for each in recipes]
     if "FSDP" in driver.baselines and min(state) > problem.config.cluster.memory_limit:
         return Sized(problem.config, None, min(each.peak for each in recipes))
-    driver.search()
+    try:
+        driver.search()
+    except NoRecipeError:
+        return Sized(problem.config, None, None)
     best = driver.best.plan
     if best is None or not best.fits:
         return Sized(problem.config, None, best.peak if best else None)

@@ -62,7 +62,7 @@ def command(
     rdzv_backend: launching.Backend = None,
 ) -> None:
     """Train a plan's model on real ranks, with the built-in loop or your own script."""
-    from shardplan.plan import read_plan
+    from shardplan.plan.io import runnable_plan
 
     meeting = master_addr, master_port, rdzv_endpoint, rdzv_id, rdzv_backend
     flags = Flags(nnodes, node_rank, nproc_per_node, *meeting)
@@ -82,7 +82,7 @@ def command(
         raise InputError(
             "--format json is for --dry-run and --one-rank. For each step as JSON, use --log FILE."
         )
-    plan = read_plan(path)
+    plan = runnable_plan(path)
     if dry_run:
         lone_rank.dry_run(plan, path, output_format)
     elif one_rank:

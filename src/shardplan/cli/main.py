@@ -18,6 +18,8 @@ from shardplan.errors import ShardplanError
 
 COMMANDS: dict[str, str] = {
     "plan": "shardplan.cli.plan",
+    "init": "shardplan.cli.init",
+    "emit": "shardplan.cli.emit",
     "apply": "shardplan.cli.apply",
     "verify": "shardplan.cli.verify",
     "calibrate": "shardplan.cli.calibrate",

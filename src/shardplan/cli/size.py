@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shardplan.cli import job_options as options
 from shardplan.cli.console import Format, err, out, print_json
-from shardplan.cli.plan import Overrides, progress
+from shardplan.cli.plan import progress
 from shardplan.errors import InputError, NoPlanFitsError
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _MOST_COUNTS = 256
 
 
 def command(
-    config: Annotated[Path, typer.Argument(help="The config, in TOML.")],
+    config: options.ConfigFile = None,
     nodes: Annotated[
         str | None, typer.Option(help="Node counts, as 2..32 or 2,4,8. By default the config's.")
     ] = None,
@@ -30,17 +31,34 @@ def command(
     price: Annotated[
         str | None, typer.Option(help="Each device's price for an hour, as 2.5,4.")
     ] = None,
-    overrides: Overrides = None,
+    model: options.Model = None,
+    cluster: options.Cluster = None,
+    batch: options.Batch = None,
+    seq_len: options.SeqLen = None,
+    lora: options.Lora = None,
+    tokens: options.Tokens = None,
+    masking: options.Masking = None,
+    target: options.Target = None,
+    overrides: options.Overrides = None,
     output_format: Annotated[Format, typer.Option("--format")] = Format.text,
 ) -> None:
     """Find the fewest nodes that fit, and each cluster's throughput and cost. Needs no GPU."""
-    variants = _variants(config, overrides or [], nodes, device, price)
+    from shardplan.config.shorthand import Shorthand, check_enough
+
+    if config is None and cluster is None and device:
+        overrides = [f"cluster.device={json.dumps(device.split(',')[0])}", *(overrides or [])]
+    flags = Shorthand(model, cluster, batch, seq_len, lora, tokens, masking, target)
+    settings = flags.overrides(config, overrides or [])
+    check_enough(config, settings)
+    variants = _variants(config, settings, nodes, device, price)
     for note in dict.fromkeys(note for loaded in variants for note in loaded.notes):
         err.print(note, style="yellow", soft_wrap=True)
     with progress() as report:
         from shardplan.api.sizing import size_clusters
 
         rows = [_row(sized) for sized in size_clusters(variants, report)]
+    if skipped := len(variants) - len(rows):
+        err.print(f"Left out {skipped} larger clusters, as more nodes had stopped helping.")
     fewest = {
         name: min((r["nodes"] for r in rows if r["device"] == name and r["fits"]), default=None)
         for name in dict.fromkeys(row["device"] for row in rows)
@@ -59,7 +77,11 @@ def command(
 
 
 def _variants(
-    path: Path, overrides: list[str], nodes: str | None, devices: str | None, prices: str | None
+    path: Path | None,
+    overrides: list[str],
+    nodes: str | None,
+    devices: str | None,
+    prices: str | None,
 ) -> "list[LoadedConfig]":
     from shardplan.config import load_config
 

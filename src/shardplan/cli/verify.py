@@ -17,9 +17,9 @@ def command(
     """Run one step sharded and unsharded on this machine, and compare them."""
     from shardplan.jobs.machine import check_fit, this_machine
     from shardplan.jobs.topology import Topology
-    from shardplan.plan import read_plan
+    from shardplan.plan.io import runnable_plan
 
-    plan = read_plan(path)
+    plan = runnable_plan(path)
     ranks = plan.config.cluster.devices
     launching.notify(check_fit(plan, path, ranks, "verify", this_machine()))
     report = launching.start(Topology(1, ranks), "verify", {"path": str(path), "seed": seed})

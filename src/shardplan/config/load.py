@@ -1,9 +1,8 @@
 """Makes a `Config` from a config file, its cluster file and `--set` overrides."""
 
 import copy
-import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from shardplan.config.cluster import cluster_notes
 from shardplan.config.model import MODEL_SOURCES, Config
 from shardplan.config.neighbours import read_neighbours
 from shardplan.config.problems import KeyPath, first_problem, format_key, leaves
-from shardplan.config.toml import Override, TomlFile, parse_override, read_toml
+from shardplan.config.toml import Override, TomlFile, parse_override, read_toml, to_toml
 from shardplan.config.units import TYPED_BY_HAND
 from shardplan.config.values import flatten_pins
 from shardplan.errors import InputError
@@ -37,20 +36,20 @@ class LoadedConfig:
     """The keys that the files or the overrides set. The others are defaults."""
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> LoadedConfig:
-    """Reads and checks a config. Any fault is one `InputError` that names its place."""
-    file = read_toml(Path(path), "config")
-    directory = Path(path).parent.resolve()
-    changes = [parse_override(text) for text in overrides]
+def load_config(
+    path: str | Path | None, overrides: Sequence[str] = (), directory: Path = Path()
+) -> LoadedConfig:
+    """Reads and checks a config. Any fault is one `InputError` that names its place.
 
-    data = copy.deepcopy(file.data)
-    _flatten_pins_in(data, file)
-    for change in changes:
-        _apply_override(data, change)
+    With no `path`, the overrides are the whole config, and its paths start from `directory`.
+    """
+    file, directory = _file(path), (Path(path).parent if path else directory).resolve()
+    changes = [parse_override(text) for text in overrides]
+    data = _overridden(file, changes)
     for section, name in _PATH_KEYS:
         if isinstance(data.get(section), dict) and name in data[section]:
             data[section][name] = _portable((section, name), data[section][name], directory)
-    cluster_file = _read_cluster_file(data, file, changes)
+    cluster_file = _read_cluster_file(data, file, changes, None if path else directory)
     inherited = _merge_cluster_file(data, cluster_file) if cluster_file else set()
 
     try:
@@ -74,6 +73,24 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> LoadedConfig
         overrides=[_portable_override(change, directory) for change in changes],
         given_keys=_given_keys(data),
     )
+
+
+def given_among(keys: Iterable[str], path: Path | None, overrides: Sequence[str]) -> list[str]:
+    """Those of these dotted keys that the file or the overrides set. The config may be partial."""
+    data = _overridden(_file(path), [parse_override(text) for text in overrides])
+    return [key for key in keys if _holds(data, tuple(key.split(".")))]
+
+
+def _file(path: str | Path | None) -> TomlFile:
+    return read_toml(Path(path), "config") if path else TomlFile(Path("the command line"), {})
+
+
+def _overridden(file: TomlFile, changes: Sequence[Override]) -> dict[str, Any]:
+    data = copy.deepcopy(file.data)
+    _flatten_pins_in(data, file)
+    for change in changes:
+        _apply_override(data, change)
+    return data
 
 
 def _given_keys(data: dict[str, Any]) -> list[str]:
@@ -153,20 +170,11 @@ def _portable(key: KeyPath, value: Any, directory: Path) -> Any:
 
 def _portable_override(change: Override, directory: Path) -> str:
     value = _portable(change.key, change.value, directory)
-    return change.text if value == change.value else f"{'.'.join(change.key)}={_to_toml(value)}"
-
-
-def _to_toml(value: Any) -> str:
-    if isinstance(value, dict):
-        pairs = (f"{_to_toml(name)} = {_to_toml(item)}" for name, item in value.items())
-        return "{" + ", ".join(pairs) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_to_toml, value)) + "]"
-    return json.dumps(value, ensure_ascii=False)
+    return change.text if value == change.value else f"{'.'.join(change.key)}={to_toml(value)}"
 
 
 def _read_cluster_file(
-    data: dict[str, Any], file: TomlFile, changes: Sequence[Override]
+    data: dict[str, Any], file: TomlFile, changes: Sequence[Override], directory: Path | None
 ) -> TomlFile | None:
     cluster = data.get("cluster")
     if not isinstance(cluster, dict) or "file" not in cluster:
@@ -174,7 +182,7 @@ def _read_cluster_file(
     location, place = cluster.pop("file"), _place(("cluster", "file"), file, changes)
     if not isinstance(location, str):
         raise InputError(f"{place}: cluster.file: expected a path in quotes, got {location!r}")
-    path = file.path.parent / location
+    path = (directory or file.path.parent) / location
     if not os.path.exists(path):
         raise InputError(
             f"{place}: cluster.file: there is no {path}; the path is relative to the config"

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeInt,
     StringConstraints,
     ValidationInfo,
     field_validator,
@@ -18,6 +19,8 @@ from pydantic import (
 
 from shardplan.config.cluster import Cluster
 from shardplan.config.problems import KeyProblem
+from shardplan.config.target_checks import check_target
+from shardplan.config.targets import TARGETS, Target, TargetName
 from shardplan.config.units import TYPED_BY_HAND, Count, parse_count
 from shardplan.config.values import (
     MAX_MESH_AXES,
@@ -61,6 +64,10 @@ def _listed(value: object) -> object:
     return value.split(",") if isinstance(value, str) else value
 
 
+def _in_a_list(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
 def _at_most(limit: int) -> AfterValidator:
     """Beyond its limit a value is a slip that the search would take hours over. A stored plan has
     been searched already, so only a config is held to it."""
@@ -76,11 +83,15 @@ def _at_most(limit: int) -> AfterValidator:
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Reference = Annotated[Text, AfterValidator(_check_reference)]
 CountOrAuto = Annotated[int | Literal["auto"], BeforeValidator(_parse_count_or_auto)]
+BlockCounts = Annotated[list[NonNegativeInt], BeforeValidator(_in_a_list), Field(min_length=1)]
 Pin = Annotated[list[list[int]], BeforeValidator(parse_dims_mapping)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+AnySection = TypeVar("AnySection", bound=Section)
 
 
 class Lora(Section):
@@ -116,11 +127,13 @@ class ModelSpec(Section):
     args: Annotated[dict[str, Any], AfterValidator(check_json_value)] = {}
     """Hugging Face config fields, or the factory's arguments."""
     lora: Lora | None = None
+    in_hand: Text | None = None
+    """The class of a model that was passed to `shardplan.make_plan`. No config can build it."""
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
         given = [name for name in MODEL_SOURCES if getattr(self, name) is not None]
-        if not given:
+        if not given and not self.in_hand:
             raise ValueError('give one of hf, hf_type or factory, such as hf_type = "llama"')
         if len(given) > 1:
             raise ValueError(
@@ -160,6 +173,10 @@ class Batch(Section):
 
 
 class Train(Section):
+    target: Annotated[TargetName, one_of(TargetName)] = "shardplan"
+    """The trainer that will run the plan."""
+    tokens: Annotated[float, Field(gt=0)] | None = None
+    """Of the whole run, for its hours and its cost."""
     precision: Annotated[Precision, one_of(Precision)] = "bf16-mixed"
     """By default fp32 on a cpu cluster, and bf16-mixed on any other."""
     optimizer: Annotated[Optimizer, one_of(Optimizer)] = "adamw"
@@ -173,11 +190,18 @@ class Train(Section):
     expert_imbalance: Annotated[float, Field(ge=1)] = 1.25
     """Under expert parallelism, the tokens that the busiest rank gets, over an even share."""
 
+    @property
+    def other_trainer(self) -> Target | None:
+        return TARGETS.get(self.target)
+
 
 class Search(Section):
     mesh: Annotated[list[int], BeforeValidator(parse_mesh)] | None = None
     """Devices along each axis, outermost (slowest) first. Searched when absent."""
     recompute: Annotated[Recompute, one_of(Recompute)] = "auto"
+    recompute_blocks: BlockCounts | None = None
+    """Under a recipe with full recomputation, the blocks that each pipeline stage recomputes, from
+    its first. One number holds for all stages. By default all blocks are recomputed."""
     offload: bool = True
     """Whether activations may wait in host memory."""
     offload_optimizer: bool = False
@@ -255,6 +279,16 @@ class Recipe(Degrees):
     zero_stage: Annotated[Literal[1, 2, 3], BeforeValidator(parse_count)] = 3
     """What is sharded over `dp_shard` and `cp`."""
     virtual_stages: Count = 1
+    stage_blocks: BlockCounts | None = None
+    """The blocks in each virtual stage. By default the cuts balance the stages' times."""
+    offload_optimizer: bool = False
+    """For DeepSpeed: whether the host holds the optimizer's state, and runs its step."""
+    bucket_size: Count | None = None
+    """For DeepSpeed: the elements in its buffer for reducing gradients."""
+    live_parameters: NonNegativeInt = 0
+    """For DeepSpeed's ZeRO-3: the elements that stay gathered from forward to backward."""
+    defer_reduction: bool = False
+    """For transformers: whether FSDP keeps whole gradients until the last micro-batch."""
 
 
 class Config(Section):
@@ -267,29 +301,66 @@ class Config(Section):
 
     @field_validator("train")
     @classmethod
-    def _default_precisions(cls, train: Train, info: ValidationInfo) -> Train:
+    def _defaults_that_depend_on_others(cls, train: Train, info: ValidationInfo) -> Train:
         cluster, model = info.data.get("cluster"), info.data.get("model")
         if cluster and cluster.is_cpu and "precision" not in train.model_fields_set:
             train = train.model_copy(update={"precision": "fp32"})
         is_mostly_frozen = train.forward_only or (model and model.lora)
         if is_mostly_frozen and train.precision != "fp32" and train.frozen_precision is None:
             train = train.model_copy(update={"frozen_precision": "bf16"})
+        if target := train.other_trainer:
+            train = _with_defaults(
+                train, optimizer=target.optimizers[0], compile=target.fuses_kernels
+            )
         return train
 
     @field_validator("search")
     @classmethod
-    def _save_nothing_without_backward(cls, search: Search, info: ValidationInfo) -> Search:
+    def _search_only_what_can_run(cls, search: Search, info: ValidationInfo) -> Search:
         train = info.data.get("train")
         if train and train.forward_only:
             return search.model_copy(update={"recompute": "none", "offload": False})
+        if train and (target := train.other_trainer):
+            return _with_defaults(search, offload=False, loss_chunks=target.loss_chunks)
         return search
+
+    @field_validator("recipe")
+    @classmethod
+    def _usual_zero_stage(cls, recipe: Recipe | None, info: ValidationInfo) -> Recipe | None:
+        train = info.data.get("train")
+        if recipe and train and (target := train.other_trainer):
+            return _with_defaults(recipe, zero_stage=target.zero_stages[0])
+        return recipe
 
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
         if self.recipe:
             _check_recipe(self.recipe, self)
         _check_stages_and_mesh(self)
+        _check_block_counts(self)
+        check_target(self)
+        if self.train.tokens and not self.batch.seq_len:
+            raise KeyProblem(("train", "tokens"), "needs batch.seq_len; add it, or remove tokens")
         return self
+
+
+def _with_defaults(section: AnySection, **defaults: object) -> AnySection:
+    given = section.model_fields_set
+    return section.model_copy(update={k: v for k, v in defaults.items() if k not in given})
+
+
+def _check_block_counts(config: Config) -> None:
+    recipe, counts = config.recipe, config.search.recompute_blocks
+    key = "search", "recompute_blocks"
+    if counts and (recipe is None or config.search.recompute != "full"):
+        raise KeyProblem(key, 'needs a [recipe] and search.recompute = "full"; add them')
+    if counts and recipe and len(counts) not in (1, recipe.pp):
+        raise KeyProblem(key, f"give one number, or one for each of the {recipe.pp} stages")
+    parts = recipe.pp * recipe.virtual_stages if recipe else 1
+    if recipe and recipe.stage_blocks and len(recipe.stage_blocks) != parts:
+        raise KeyProblem(
+            ("recipe", "stage_blocks"), f"give one number for each of {parts} virtual stages"
+        )
 
 
 def _check_stages_and_mesh(config: Config) -> None:

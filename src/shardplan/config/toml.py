@@ -1,5 +1,6 @@
 """Reads TOML files and `--set` arguments."""
 
+import json
 import re
 import tomllib
 from dataclasses import dataclass
@@ -78,6 +79,15 @@ def parse_override(text: str) -> Override:
         return Override(text, key, _parse_value(assignment[2].strip()))
     except ValueError as error:
         raise InputError(f"--set {text}: {error}") from None
+
+
+def to_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{to_toml(name)} = {to_toml(item)}" for name, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(to_toml, value)) + "]"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _parse_value(text: str) -> Any:

@@ -28,7 +28,10 @@ class BucketCost:
             return [cost_model.transfer(kind, axes, size)] if axes and size else []
 
         self.gather = collective("all_gather", bucket.axes, self.gathered)
-        self.scatter = collective("reduce_scatter", bucket.axes, self.unreduced)
+        train, sent = cost_model.config.train, self.unreduced
+        if train.other_trainer and not train.other_trainer.reduces_in_fp32:
+            sent //= 2 if train.precision == "bf16-mixed" else 1
+        self.scatter = collective("reduce_scatter", bucket.axes, sent)
         self.sum = collective("all_reduce", bucket.replica_axes, self.gradient)
 
 

@@ -15,6 +15,7 @@ from shardplan.cost.pipeline import (
     micro_batches_to_simulate,
     turn_of,
 )
+from shardplan.cost.targets import restate
 from shardplan.cost.weights import WeightCost, optimizer_temporaries, weight_cost
 from shardplan.program.decisions import source_layouts
 from shardplan.program.lower import Program
@@ -131,12 +132,17 @@ class _StageSimulator:
         closing_s += self._run_optimizer()
         # The other models on the device run while this one rests.
         device.note_peak(shared=self._cost_model.config.cluster.shared_working_bytes)
+        host_bytes = device.host_peak + self._offloaded_state
+        if self._cost_model.config.train.other_trainer:
+            arguments = self._program, self._cost_model, self._stage, self._weights, device.spans
+            extra_s, host_bytes = restate(*arguments)
+            closing_s += extra_s
         return SimulatedStage(
             device.spans,
             device.transfers,
             device.recomputed_flops,
             int(device.offloaded_bytes) + self._offloaded_state,
-            device.host_peak + self._offloaded_state,
+            host_bytes,
             closing_s,
             sum(device.memory[kind] for kind in ("parameters", "gradients", "optimizer")),
         )

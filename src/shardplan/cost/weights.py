@@ -44,6 +44,10 @@ _BF16 = 2
 class WeightCost:
     """One parameter under one way of storing it. Sizes are bytes on one device."""
 
+    elements: int
+    """Of its shard."""
+    shards: int
+    """The ranks that it is gathered from."""
     shard: int
     gradient: int
     optimizer_state: int
@@ -114,6 +118,8 @@ def _weight_cost(
         unpacking += cost_model.copy_s(elements * (4 + 4 * item))
     collecting = resharding + cost_model.copy_s(base * (item + stored_item)) if trained else 0
     return WeightCost(
+        elements=elements,
+        shards=group_size(mesh, way.axes),
         shard=shard,
         gradient=shard * trained,
         optimizer_state=shard * optimizer.states * trained,

@@ -23,7 +23,7 @@ from shardplan.jobs.meter import local, peak_bytes, training_state
 from shardplan.jobs.steps import PlannedOptimizer
 from shardplan.models import ModelSource
 from shardplan.plan import Plan
-from shardplan.runtime.apply import config_directory, trace_as_planned
+from shardplan.runtime.apply import trace_as_planned
 from shardplan.runtime.batches import Batch
 from shardplan.runtime.engine import Engine
 from shardplan.runtime.execution.offload import HostMemory, Wait
@@ -36,7 +36,7 @@ Tally = Counter[tuple[str, Axes]]
 
 
 def dry_run(plan: Plan, path: Path, progress: Callable[[str], None]) -> dict[str, Any]:
-    source, cluster = ModelSource(plan.config, config_directory(plan, path)), plan.config.cluster
+    source, cluster = ModelSource(plan.config, plan.source.directory(path)), plan.config.cluster
     progress("Tracing")
     model = source.build_meta()
     with silenced():

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -158,7 +159,9 @@ def _reference_bytes(plan: Plan) -> int:
 
 
 def _refuse(plan: Plan, path: Path, work: Work, problem: str) -> NoReturn:
-    config = os.path.relpath(path.resolve().parent / plan.source.config)
+    file = plan.source.config_file(path)
+    as_flags = [word for override in plan.source.overrides for word in ("--set", override)]
+    config = os.path.relpath(file) if file else shlex.join(as_flags)
     flags = " ".join(f"--set {setting}" for setting in _smaller_settings(plan))
     lines = [
         f"The plan is too large for this machine: {problem}.",

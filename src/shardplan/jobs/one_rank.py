@@ -25,7 +25,7 @@ from shardplan.jobs.outcome import JobFailedError
 from shardplan.jobs.steps import PlannedOptimizer
 from shardplan.models import ModelSource
 from shardplan.plan import Plan
-from shardplan.runtime.apply import config_directory, trace_as_planned
+from shardplan.runtime.apply import trace_as_planned
 from shardplan.runtime.batches import Batch
 from shardplan.runtime.engine import Engine
 from shardplan.runtime.execution.offload import HostMemory
@@ -53,7 +53,7 @@ def one_rank(plan: Plan, path: Path, steps: int, progress: Callable[[str], None]
     notes = check_one_rank(plan, path, this_machine())
     device = torch.device("cpu") if cluster.is_cpu else torch.device("cuda", 0)
     progress("Tracing")
-    source = ModelSource(plan.config, config_directory(plan, path))
+    source = ModelSource(plan.config, plan.source.directory(path))
     model = source.build_meta()
     with silenced():
         traced = trace_as_planned(model, plan, source.loss)

@@ -19,7 +19,7 @@ from shardplan.jobs.machine import LARGEST_WHOLE_MODEL, weight_bytes
 from shardplan.jobs.steps import Trainer, measured_costs
 from shardplan.models import ModelSource
 from shardplan.plan import read_plan
-from shardplan.runtime.apply import config_directory, ranks_for, shard, trace_as_planned
+from shardplan.runtime.apply import ranks_for, shard, trace_as_planned
 from shardplan.runtime.distributed.ranks import Ranks
 from shardplan.search.repricing import up_to_date
 
@@ -29,7 +29,7 @@ def run(
 ) -> dict[str, Any] | None:
     plan = read_plan(path)
     ranks = ranks_for(plan)
-    source = ModelSource(plan.config, config_directory(plan, path))
+    source = ModelSource(plan.config, plan.source.directory(path))
     speaks = dist.get_rank() == 0
     with _one_download_per_node(ranks):
         weights = source.pretrained_weights()

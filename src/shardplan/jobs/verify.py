@@ -31,7 +31,7 @@ from shardplan.jobs.steps import Trainer, measured_costs
 from shardplan.models import ModelSource
 from shardplan.plan import Plan, read_plan
 from shardplan.program.weight_formats import WeightFormat
-from shardplan.runtime.apply import config_directory, ranks_for, shard, trace_as_planned
+from shardplan.runtime.apply import ranks_for, shard, trace_as_planned
 from shardplan.runtime.distributed.ranks import Ranks
 from shardplan.search.repricing import up_to_date
 from shardplan.trace.fake_weights import stored_dtype
@@ -46,7 +46,7 @@ BF16_ROUNDING = 2**-8
 def run(path: str, seed: int) -> dict[str, Any]:
     plan = read_plan(path)
     with silenced():
-        report = verify(plan, ModelSource(plan.config, config_directory(plan, path)), seed)
+        report = verify(plan, ModelSource(plan.config, plan.source.directory(path)), seed)
     dist.barrier()
     dist.destroy_process_group()
     return report

@@ -70,6 +70,10 @@ class ModelSource:
         """The `quantization_config` of a Hugging Face model's release, if it has one."""
         return self._hf.quantization if self._hf else None
 
+    @property
+    def hf_config(self) -> Any:
+        return self._hf.config if self._hf else None
+
     def tokenizer(self) -> Any:
         """The tokenizer that is stored with a Hugging Face model, or None."""
         return self._hf.tokenizer() if self._hf else None
@@ -107,9 +111,9 @@ class ModelSource:
             own_length += ("decoder_input_ids", "decoder_attention_mask")
         return discover_inputs(self.make_batch, rows, self.config.batch.seq_len, own_length)
 
-    def trace(self, model: nn.Module) -> Trace:
+    def trace(self, model: nn.Module, inputs: Inputs | None = None) -> Trace:
         batch = self.config.batch
-        inputs = self.inputs(batch.global_size // (batch.micro_batches or 1))
+        inputs = inputs or self.inputs(batch.global_size // (batch.micro_batches or 1))
         precision, on_cuda = self.config.train.precision, not self.config.cluster.is_cpu
         with silenced():
             traced = trace(model, inputs, precision=precision, loss=self.loss, on_cuda=on_cuda)
@@ -124,13 +128,18 @@ class ModelSource:
     @cached_property
     def _hf(self) -> HuggingFaceModel | None:
         spec = self.config.model
-        return None if spec.factory else HuggingFaceModel(spec, self.directory)
+        return None if spec.factory or spec.in_hand else HuggingFaceModel(spec, self.directory)
 
     def _function(self, key: str) -> UserFunction | None:
         reference = getattr(self.config.model, key)
         return load_function(f"model.{key}", reference, self.directory) if reference else None
 
     def _constructor(self) -> Callable[[], nn.Module]:
+        if self.config.model.in_hand:
+            raise InputError(
+                "This plan was made by shardplan.make_plan, so only your script can build its "
+                "model. Apply it there, or describe the model in a config and plan that."
+            )
         # Files are imported now, so that their own tensors are not made on the meta device.
         self._function("transform")
         if self.config.model.lora:

@@ -30,6 +30,7 @@ _ONE_ENTRY_A_LINE = {
     ("config", "search", "pin"),
     ("graph",),
     ("graph", "modules"),
+    ("trainer",),
     ("parameters",),
     ("ops",),
     ("schedule",),
@@ -84,6 +85,17 @@ def loads(text: str, name: str = "plan") -> Plan:
 
 def read_plan(path: str | Path) -> Plan:
     return loads(read_text(path, "plan", MAX_PLAN_BYTES), str(path))
+
+
+def runnable_plan(given: Plan | Path) -> Plan:
+    """Another trainer's estimate would not hold under our own runtime."""
+    plan = given if isinstance(given, Plan) else read_plan(given)
+    if plan.trainer:
+        raise InputError(
+            f"This plan is for {plan.config.train.target}. `shardplan emit` writes that trainer's "
+            "settings. To run it with shardplan, plan again with --target shardplan."
+        )
+    return plan
 
 
 def write_plan(plan: Plan, path: str | Path) -> None:

@@ -4,6 +4,8 @@ Names of parameters, ops and modules are the model's own. Repeated blocks share 
 has `*` or `{first..last}` in place of the block's number; see `shardplan.plan.names`.
 """
 
+import os
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -18,6 +20,7 @@ from pydantic import (
 
 from shardplan.config import Config
 from shardplan.config.model import Degrees
+from shardplan.config.settings import Settings
 
 DimsMapping = list[list[NonNegativeInt]]
 Residency = Literal["per_use", "held", "accumulated"]
@@ -33,13 +36,31 @@ class Source(Record):
     """Where the plan came from, so that `check` can make it again."""
 
     config: str
-    """The config file, relative to the plan's folder, with forward slashes."""
+    """The config file, relative to the plan's folder, with forward slashes. For a plan that was
+    made from flags alone, it is the folder that their paths start from, and ends in a slash."""
     overrides: list[str] = []
     """The `--set key=value` arguments."""
     random_seed: int | None = None
     """The `--random` seed, for a plan that was drawn and not solved."""
     given_keys: list[str] | None = None
     """The keys that the config, its cluster file or an override set. The others are defaults."""
+
+    def config_file(self, plan_path: str | os.PathLike[str]) -> Path | None:
+        if self.config.endswith("/"):
+            return None
+        return (Path(plan_path).resolve().parent / self.config).resolve()
+
+    def directory(self, plan_path: str | os.PathLike[str]) -> Path:
+        """The folder that the config's paths start from."""
+        file = self.config_file(plan_path)
+        return file.parent if file else (Path(plan_path).resolve().parent / self.config).resolve()
+
+    @staticmethod
+    def relative(config: Path | None, plan_path: Path) -> str:
+        """The value of `config`. With no file, paths start from the working folder."""
+        target = config.resolve() if config else Path.cwd()
+        path = Path(os.path.relpath(target, plan_path.resolve().parent)).as_posix()
+        return path if config else f"{path}/"
 
 
 class Fingerprint(Record):
@@ -258,6 +279,48 @@ class Baseline(Record):
     step_time_s: NonNegativeFloat
     peak_memory_bytes: NonNegativeInt
     fits: bool
+    set: list[str] = []
+    """The `--set` overrides that make `plan` give exactly this baseline."""
+
+
+class Architecture(Record):
+    """A decoder's shapes, for a trainer that builds the model from its own code."""
+
+    parameters: PositiveInt
+    layers: PositiveInt
+    hidden: PositiveInt
+    mlp: PositiveInt
+    """The width of the MLP, or of each expert."""
+    heads: PositiveInt
+    key_heads: PositiveInt
+    head_size: PositiveInt
+    vocabulary: PositiveInt
+    positions: PositiveInt
+    tied: bool
+    rms_norm: bool
+    norm_epsilon: float
+    activation: str
+    attention_dropout: float = 0
+    hidden_dropout: float = 0
+    rope_base: float | None = None
+    """Null where positions are learned."""
+    rope_scaling: float | None = None
+    """The factor of Llama 3's scaling."""
+    experts: NonNegativeInt = 0
+    experts_per_token: NonNegativeInt = 0
+    renormalises_routing: bool = True
+    unusual: list[str] = []
+    """The fields of its config that change what it computes, and that none of the above hold."""
+
+
+class ForTrainer(Record):
+    """What `emit` writes for another trainer."""
+
+    settings: Settings
+    architecture: Architecture | None = None
+    own_step_time_s: NonNegativeFloat | None = None
+    """Under shardplan's own runtime: of its best plan or, where the config has a recipe, of the
+    same decisions. Null if that does not fit."""
 
 
 class Alternative(Record):
@@ -281,6 +344,8 @@ class Plan(Record):
     degrees: Degrees | None = None
     """Of the repeated blocks. Null where no degrees describe them, and in plans from before this
     field. `ops` and `parameters` decide; this describes them."""
+    trainer: ForTrainer | None = None
+    """Null where `train.target` is shardplan itself."""
     mesh: MeshSpec
     micro_batches: PositiveInt
     pipeline_stages: PositiveInt
@@ -301,3 +366,12 @@ class Plan(Record):
     """The next best splits of each matmul, convolution, attention and embedding."""
     dim_meanings: dict[str, dict[str, str]] = {}
     """For those ops, what it is called to split each dim, such as column-parallel."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        from shardplan.plan.io import write_plan
+
+        plan = self
+        if self.config.model.in_hand:
+            source = self.source.model_copy(update={"config": Source.relative(None, Path(path))})
+            plan = self.model_copy(update={"source": source})
+        write_plan(plan, Path(path))

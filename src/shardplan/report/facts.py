@@ -1,7 +1,8 @@
 """A plan's headline facts as sentences, for the terminal and the page alike."""
 
+from shardplan.config.targets import TARGETS
 from shardplan.config.units import format_bytes, format_seconds
-from shardplan.plan.model import Plan
+from shardplan.plan.model import ForTrainer, Plan
 from shardplan.report import figures, layouts
 from shardplan.report.text import counted, module_label, percent, rounded, shortlist
 
@@ -19,7 +20,7 @@ _SOLVER_WORDS = {
 
 def model_name(plan: Plan) -> str:
     model = plan.config.model
-    return model.hf or model.hf_type or model.factory or ""
+    return model.hf or model.hf_type or model.factory or model.in_hand or ""
 
 
 def cluster_words(plan: Plan) -> str:
@@ -51,6 +52,8 @@ def setting(plan: Plan) -> list[tuple[str, str]]:
         ("Cluster", cluster_words(plan)),
         ("Mesh", _mesh(plan)),
     ]
+    if plan.trainer:
+        rows.insert(1, ("Trainer", _trainer(plan, plan.trainer)))
     if pipeline := layouts.pipeline_words(plan):
         rows.append(("Pipeline", pipeline))
     if context := layouts.context_words(plan):
@@ -59,6 +62,16 @@ def setting(plan: Plan) -> list[tuple[str, str]]:
         imbalance = f"the busiest rank planned at {train.expert_imbalance:g}× its share"
         rows.append(("Experts", f"{experts}, {imbalance}"))
     return [*rows, ("Batch", _batch(plan))]
+
+
+def _trainer(plan: Plan, trainer: ForTrainer) -> str:
+    recipe = trainer.settings.recipe
+    words = [TARGETS[plan.config.train.target].version]
+    if (shards := recipe.dp_shard * recipe.cp) > 1:
+        words.append(f"ZeRO-{recipe.zero_stage} over {shards}")
+    if recipe.sequence_parallel:
+        words.append("sequence parallel")
+    return ", ".join(words)
 
 
 def _mesh(plan: Plan) -> str:
@@ -87,12 +100,19 @@ def schedule(plan: Plan) -> list[tuple[str, str]]:
         rows.append(("Loss", f"in {plan.loss_chunks} chunks"))
     if on_host := sum(map(layouts.instances, plan.schedule.offload_optimizer)):
         rows.append(("Optimizer", f"the state of {counted(on_host, 'parameter')} on the host"))
+    if on_host := plan.estimate.host_memory_bytes:
+        cluster = plan.config.cluster
+        held = format_bytes(on_host * cluster.devices_per_node)
+        rows.append(("Host memory", f"{held} of {format_bytes(cluster.host_memory)} on each node"))
     return rows
 
 
 def recomputation(plan: Plan) -> str:
     if not plan.schedule.recompute:
         return "none"
+    if plan.trainer:
+        policy, blocks = plan.trainer.settings.recompute, plan.trainer.settings.recompute_blocks
+        return f"{policy}, of {max(blocks)} blocks in each stage" if blocks else policy
     estimate = plan.estimate
     extra = figures.ratio(estimate.recomputed_flops, estimate.flops)
     price = f"for {percent(extra)} more FLOPs" if extra else "with no matmul run again"
@@ -120,14 +140,36 @@ def _by_module(sizes: dict[str, int], per: str, ops: list[str]) -> str:
 
 
 def outcome(plan: Plan) -> list[tuple[str, str]]:
+    solver = "Solver", _SOLVER_WORDS[plan.solver.status].format(gap=percent(plan.solver.gap))
     return [
         ("Throughput", _throughput(plan)),
-        ("Solver", _SOLVER_WORDS[plan.solver.status].format(gap=percent(plan.solver.gap))),
+        *_whole_run(plan),
+        ("Gives up", _given_up(plan, plan.trainer)) if plan.trainer else solver,
         *(("Left out", note) for note in plan.solver.notes),
         *_caveats(plan),
         *(("No rule", words) for words in _ops_without_rule(plan)),
-        *([("Gain", gain(plan))] if plan.baselines else []),
+        *([("Gain", gain(plan))] if plan.baselines and not plan.trainer else []),
     ]
+
+
+def _whole_run(plan: Plan) -> list[tuple[str, str]]:
+    rates, config = figures.throughput(plan), plan.config
+    if rates.hours is None:
+        return []
+    words = f"{rounded(rates.hours)} hours for {config.train.tokens:,.0f} tokens"
+    if rates.cost is not None:
+        return [("Whole run", f"{words}, at a cost of {rates.cost:,.2f}")]
+    device_hours = f"{rounded(rates.hours * config.cluster.devices)} device hours"
+    return [("Whole run", f"{words}; its cost is {device_hours} at cluster.price_per_device_hour")]
+
+
+def _given_up(plan: Plan, trainer: ForTrainer) -> str:
+    own, step = trainer.own_step_time_s, plan.estimate.step_time_s
+    doing = "with the same decisions" if plan.config.recipe else "with its own best plan"
+    if own is None or own > step * 0.995:
+        return f"nothing: shardplan's runtime is estimated to be no faster {doing}"
+    speed = f"{step / own:.2f}× the speed ({format_seconds(own)})"
+    return f"shardplan's runtime is estimated at {speed} {doing}"
 
 
 def _caveats(plan: Plan) -> list[tuple[str, str]]:

@@ -16,6 +16,9 @@ class Throughput:
     mfu: float
     """Model FLOPs, without recomputation, over the cluster's peak at the plan's precision."""
     cost_per_1000_steps: float | None
+    hours: float | None
+    """Of the whole run, where `train.tokens` is given."""
+    cost: float | None
 
 
 def ratio(part: float, whole: float) -> float:
@@ -26,11 +29,16 @@ def throughput(plan: Plan) -> Throughput:
     batch, cluster, step = plan.config.batch, plan.config.cluster, plan.estimate.step_time_s
     peak = cluster.fp32_flops if plan.config.train.precision == "fp32" else cluster.bf16_flops
     samples, price = ratio(batch.global_size, step), cluster.price_per_device_hour
+    tokens, hours = plan.config.train.tokens, None
+    if tokens and batch.seq_len:
+        hours = tokens / (batch.global_size * batch.seq_len) * step / 3600
     return Throughput(
         samples_per_s=samples,
         tokens_per_s=samples * batch.seq_len if batch.seq_len else None,
         mfu=ratio(plan.estimate.flops, step * peak * cluster.devices),
         cost_per_1000_steps=None if price is None else price * cluster.devices * step / 3.6,
+        hours=hours,
+        cost=None if price is None or hours is None else price * cluster.devices * hours,
     )
 
 

@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from shardplan.config.units import format_bytes, format_seconds
 from shardplan.report.sections import Cell, Figure, Section
 from shardplan.report.terminal import plain, table
+from shardplan.report.text import rounded
 
 Row = Mapping[str, Any]
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -21,6 +22,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
         "cost_per_1000_steps",
         lambda cost: f"{cost:,.2f}" if cost >= 1 else f"{cost:.3g}",
     ),
+    "hours": ("hours", rounded),
+    "cost": ("cost", "{:,.2f}".format),
 }
 
 
@@ -28,6 +31,8 @@ def sizing_screen(rows: Sequence[Row], fewest: Mapping[str, int | None]) -> Rend
     shown = {name: way for name, way in _COLUMNS.items() if any(row[way[0]] for row in rows)}
     if "tokens/s" in shown:
         del shown["samples/s"]
+    if "cost" in shown:
+        del shown["cost/1000 steps"]
 
     def cells(row: Row) -> list[Cell]:
         figures = [Figure(row[k], words(row[k])) if row[k] else "" for k, words in shown.values()]

@@ -18,7 +18,8 @@ from shardplan.compat import torchao
 from shardplan.errors import InputError, StalePlanError, TraceError
 from shardplan.hf.lora import check_lora, scaled_as_planned, settings_of, with_lora
 from shardplan.models import load_loss
-from shardplan.plan import Plan, read_plan
+from shardplan.plan import Plan
+from shardplan.plan.io import runnable_plan
 from shardplan.plan.names import Lookup
 from shardplan.program.staleness import changed_modules, first_difference, parameter_difference
 from shardplan.program.upgrade import upgrade_note
@@ -38,7 +39,7 @@ PLAN_VARIABLE = "SHARDPLAN_PLAN"
 
 def apply(
     model: nn.Module,
-    plan: str | os.PathLike[str] | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
     *,
     weights: str | os.PathLike[str] | None = None,
     fresh: Collection[str] = (),
@@ -50,21 +51,22 @@ def apply(
     has `model.lora` and the model has no adapters, PEFT adds them, and its wrapper is returned.
 
     Args:
-        plan: the plan's path. Under `shardplan apply PLAN -- SCRIPT` it may be left out.
+        plan: a plan or its path. Under `shardplan apply PLAN -- SCRIPT` it may be left out.
         weights: a folder of safetensors, one such file, or a Hugging Face hub id.
         fresh: names or globs of the tensors not to take from `weights`, such as a new head's.
 
     Raises:
         StalePlanError: on every rank, if any rank's model is not the planned one.
     """
-    path = plan_path(plan)
+    given = plan if isinstance(plan, Plan) else plan_path(plan)
     # The script may still be inside the `torch.device("meta")` in which it built the model.
     with torch.device("cpu"):
-        loaded = agreed_plan(path)
+        loaded = agreed_plan(given)
         ranks = ranks_for(loaded)
         if notice := cpu_notice(loaded.config.cluster, ranks):
             warnings.warn(notice, stacklevel=2)
-        lora, directory = loaded.config.model.lora, config_directory(loaded, path)
+        lora = loaded.config.model.lora
+        directory = Path.cwd() if isinstance(given, Plan) else loaded.source.directory(given)
         with together(ranks):
             loss = load_loss(loaded.config, directory)
             model = _prepared(model, loaded)
@@ -95,13 +97,13 @@ def _prepared(model: nn.Module, plan: Plan) -> nn.Module:
     return model.requires_grad_(False).eval() if config.train.forward_only else model
 
 
-def agreed_plan(path: Path) -> Plan:
+def agreed_plan(given: Plan | Path) -> Plan:
     """Ranks with different meshes would hang in making their groups, so this comes first."""
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
-        return read_plan(path)
+        return runnable_plan(given)
     try:
-        plan = read_plan(path)
+        plan = runnable_plan(given)
     except InputError:
         with together(join((size,), on_cpu=False)):
             raise
@@ -117,10 +119,6 @@ def ranks_for(plan: Plan) -> Ranks:
     return join(tuple(plan.mesh.shape), plan.config.cluster.is_cpu, plan.pipeline_stages)
 
 
-def config_directory(plan: Plan, path: str | os.PathLike[str]) -> Path:
-    return (Path(path).resolve().parent / plan.source.config).resolve().parent
-
-
 def trace_as_planned(model: nn.Module, plan: Plan, loss: LossFunction | None) -> Trace:
     if isinstance(model, ShardedModel):
         raise InputError("This model is already sharded. Apply a plan to a fresh one.")
@@ -129,7 +127,7 @@ def trace_as_planned(model: nn.Module, plan: Plan, loss: LossFunction | None) ->
         entry = entries.get(name)
         _refuse_if(parameter_difference(entry, name, parameter.shape, parameter.requires_grad))
     try:
-        with _keeping_modes(model), torch.enable_grad():
+        with keeping_modes(model), torch.enable_grad():
             traced = _trace_in_planned_modes(model, plan, loss)
     except TraceError as error:
         raise StalePlanError(f"The model is not the planned one, which traced. {error}") from error
@@ -213,7 +211,7 @@ def shard(
     in_eval_mode = traced.reads.in_eval_mode if traced.reads else _left_in_eval_mode(model)
     if plan.config.train.forward_only:
         in_eval_mode = dict(model.named_modules())
-    with _keeping_modes(model), torch.enable_grad():
+    with keeping_modes(model), torch.enable_grad():
         for path, module in model.named_modules():
             module.training = path not in in_eval_mode
         engine.start_watching()
@@ -244,7 +242,7 @@ def _refuse_if(difference: str | None) -> None:
 
 
 @contextmanager
-def _keeping_modes(model: nn.Module) -> Iterator[None]:
+def keeping_modes(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
         yield

@@ -1,6 +1,8 @@
 """Where a model can be cut into virtual stages, and the cuts that balance them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -9,9 +11,10 @@ from shardplan.cost.segment import segment_cost
 from shardplan.errors import InputError
 from shardplan.ir.sizes import mentions
 from shardplan.program.decisions import Decisions
+from shardplan.program.degrees import block_kinds
 from shardplan.program.lower import lower
 from shardplan.program.pipeline import Pipeline
-from shardplan.program.wiring import crossing_values, training_wiring
+from shardplan.program.wiring import crossing_values, stage_ranges, training_wiring
 from shardplan.sharding.factored import Factored
 
 _POWER = 8
@@ -23,8 +26,11 @@ class UncuttableError(InputError):
     """The model cannot run as the pipeline that was asked for."""
 
 
-def cut_points(factored: Factored, parts: int) -> list[int]:
-    """The segments that can start a virtual stage. There are enough of them, or this raises."""
+def cut_points(factored: Factored, parts: int, at_blocks: bool = False) -> list[int]:
+    """The segments that can start a virtual stage. There are enough of them, or this raises.
+
+    Other trainers cut only `at_blocks`, and keep a block in their first and last stage.
+    """
     graph, wirings = factored.graph, training_wiring(factored)
     if graph.updates:
         raise UncuttableError(
@@ -41,12 +47,49 @@ def cut_points(factored: Factored, parts: int) -> list[int]:
 
     points = [k for k, each in enumerate(wirings) if k and each.parameters]
     points = list(filter(has_known_sizes, points)) if graph.bounds else points
+    if at_blocks:
+        points = sorted(set(points).intersection(block_edges(factored)[1:-1]))
     if len(points) < parts - 1:
         raise UncuttableError(
             f"The model cannot be cut into {parts} pipeline stages, virtual ones included: it has "
             f"room for only {len(points) + 1}, as each needs weights of its own. Use fewer."
         )
     return points
+
+
+def block_edges(factored: Factored) -> list[int]:
+    """The segment at which each block starts, and then the one that follows the last block."""
+    kinds, wirings = block_kinds(factored), training_wiring(factored)
+    starts = [k for k, each in enumerate(wirings) if each.segment.kind in kinds]
+    return [*starts, starts[-1] + 1]
+
+
+def blocks_in_stages(decisions: Decisions) -> list[int] | None:
+    """For each virtual stage. None without a pipeline."""
+    if decisions.pipeline_stages == 1:
+        return None
+    starts = block_edges(decisions.factored)[:-1]
+    ranges = stage_ranges(training_wiring(decisions.factored), decisions.cuts)
+    return [sum(start in segments for start in starts) for segments in ranges]
+
+
+def cut_after(decisions: Decisions, pipeline: Pipeline, blocks: Sequence[int]) -> Decisions:
+    """Cut so that each virtual stage has this many blocks."""
+    factored = decisions.factored
+    edges, wirings = block_edges(factored), training_wiring(factored)
+    if sum(blocks) != len(edges) - 1:
+        raise UncuttableError(
+            f"recipe.stage_blocks adds up to {sum(blocks)}, and the model has {len(edges) - 1} "
+            "blocks. Make them equal."
+        )
+    starts = [edges[count] for count in accumulate(blocks[:-1])]
+    allowed = set(cut_points(factored, pipeline.virtual_stages))
+    if len(allowed.intersection(starts)) < len(starts):
+        raise UncuttableError(
+            "recipe.stage_blocks leaves a virtual stage with no weights. Give it a block."
+        )
+    cuts = tuple(wirings[start].number for start in starts)
+    return replace(decisions, pipeline_stages=pipeline.stages, cuts=cuts)
 
 
 def balanced(decisions: Decisions, cost_model: CostModel, pipeline: Pipeline) -> Decisions:
@@ -56,7 +99,8 @@ def balanced(decisions: Decisions, cost_model: CostModel, pipeline: Pipeline) ->
     parts = pipeline.virtual_stages
     factored, program = decisions.factored, lower(replace(decisions, pipeline_stages=1, cuts=()))
     graph, wirings = factored.graph, training_wiring(factored)
-    ends = np.array([0, *cut_points(factored, parts), len(wirings)])
+    at_blocks = cost_model.config.train.other_trainer is not None
+    ends = np.array([0, *cut_points(factored, parts, at_blocks), len(wirings)])
     costs = [segment_cost(each.body, cost_model) for each in program.segments]
     efforts = [(cost.forward, cost.recompute, cost.backward) for cost in costs]
     before = np.cumsum([0, *(sum(e.serial_s for e in each) for each in efforts)])

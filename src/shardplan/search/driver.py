@@ -4,11 +4,14 @@
 2. The solver searches without a pipeline, and then in the most promising pipelines.
 3. The best plan gets nested checkpoints, if it is short of memory.
 4. If it still is, all this is repeated with a chunked loss.
+
+Another trainer can run only hand recipes, so for it the best of those is the plan.
 """
 
 import math
 from typing import Literal
 
+from shardplan.config import Config
 from shardplan.cost.segment import segment_cost
 from shardplan.errors import InputError
 from shardplan.program.chunking import useful_chunks
@@ -27,9 +30,17 @@ from shardplan.search.recipes.tuning import Tuned, best_of, ranked_pipelines
 SpanTime = Literal["compute_s", "recompute_s", "host_wait_s"]
 
 
+class NoRecipeError(InputError):
+    """Another trainer has no way to use these devices."""
+
+
 class Driver:
     def __init__(self, problem: Problem, pins: Pins, progress: Progress) -> None:
+        if problem.config.train.other_trainer:
+            problem = loss_problems(problem)[0]
         self._plain, self._pins, self._progress = problem, pins, progress
+        self.chosen_recipe: Tuned | None = None
+        """Set where the plan is a hand recipe that no solver has changed."""
         self.best = Best()
         self.bound = math.inf
         self.exhausted = False
@@ -49,10 +60,43 @@ class Driver:
                 self.baselines[name] = tuned
 
     def search(self) -> None:
+        if self._plain.config.train.other_trainer:
+            self._choose_recipe(self._plain)
+            return
         first, with_chunked_loss = loss_problems(self._plain)
+        if not with_chunked_loss and _leaves_nothing_to_solve(first.config):
+            self._choose_recipe(first)
+            return
         self._search(first)
         if with_chunked_loss and self._lacks_memory():
             self._search(with_chunked_loss)
+
+    def _choose_recipe(self, problem: Problem) -> None:
+        counts, found = stage_counts(problem), list[Tuned | None]()
+        if counts == [1] and problem.config.recipe:
+            found.append(best_of(problem, _recipe_candidates(problem)))
+        elif 1 in counts:
+            found += self.baselines.values()
+        if pipeline_counts := [count for count in counts if count > 1]:
+            self._progress("Searching pipelines")
+            try:
+                ranked = ranked_pipelines(problem, allowed_candidates(problem, pipeline_counts))
+            except UncuttableError:
+                if 1 not in counts:
+                    raise
+                ranked = []
+            found += ranked[:1]
+            if ranked and problem is self._plain:
+                self.baselines["Pipeline"] = ranked[0]
+        for tuned in filter(None, found):
+            if self.best.offer(tuned.evaluated):
+                self.chosen_recipe = tuned
+        if self.chosen_recipe is None:
+            raise NoRecipeError(
+                f"No recipe that {problem.config.train.target} can run shares out this batch over "
+                "these devices. Make batch.global_size a multiple of the number of devices."
+            )
+        self.bound = self.chosen_recipe.evaluated.seconds
 
     def _search(self, problem: Problem) -> None:
         counts = stage_counts(problem)
@@ -217,15 +261,27 @@ def _waits_for_network(evaluated: Evaluated) -> bool:
     return evaluated.fits and busy < 1 - constants.WORTH_A_SEARCH
 
 
-def _search_recipe(problem: Problem, search: Search) -> None:
+def _leaves_nothing_to_solve(config: Config) -> bool:
+    search = config.search
+    if search.recompute_blocks or (config.recipe and config.recipe.stage_blocks):
+        return True
+    may_offload = search.offload or search.offload_optimizer
+    return config.recipe is not None and search.recompute != "auto" and not may_offload
+
+
+def _recipe_candidates(problem: Problem) -> list[Candidate]:
     candidates = allowed_candidates(problem, [1])
-    layouts = [candidate.decisions(problem) for candidate in candidates]
-    tp = candidates[0].recipe.tp
-    if tp > 1 and not any(each.layout.axes for each in layouts[0].parameters.values()):
+    tp, parameters = candidates[0].recipe.tp, candidates[0].decisions(problem).parameters
+    if tp > 1 and not any(each.layout.axes for each in parameters.values()):
         raise InputError(
             f"recipe.tp = {tp} splits no weight of this model: none has a dim that its op can "
             "share among that many ranks. Use a smaller tp."
         )
+    return candidates
+
+
+def _search_recipe(problem: Problem, search: Search) -> None:
+    candidates = _recipe_candidates(problem)
     if tuned := best_of(problem, candidates):
         search.best.offer(tuned.evaluated)
-    search.over_policies(layouts)
+    search.over_policies([candidate.decisions(problem) for candidate in candidates])

@@ -2,7 +2,8 @@
 
 import math
 
-from shardplan.config.model import Degrees
+from shardplan.config.model import Config, Degrees, Recipe
+from shardplan.config.settings import as_overrides
 from shardplan.cost.estimate import estimate
 from shardplan.errors import InputError, NoPlanFitsError
 from shardplan.plan import FORMAT_VERSION, Plan
@@ -23,6 +24,7 @@ from shardplan.search.alternatives import alternatives, dim_meanings
 from shardplan.search.best_first import evenly_shared_s
 from shardplan.search.constants import OPTIMAL_GAP, WORTH_A_CHANGE
 from shardplan.search.driver import Driver
+from shardplan.search.for_trainer import for_trainer
 from shardplan.search.pins import Pins, resolve_pins
 from shardplan.search.problem import Evaluated, Problem, Progress
 from shardplan.search.random_plans import random_plan
@@ -39,6 +41,8 @@ def solve(
 ) -> Plan:
     pins = pins_of(problem)
     if source.random_seed is not None:
+        if problem.config.train.other_trainer:
+            raise InputError("Only shardplan can run a random plan. Drop --random or the target.")
         drawn = random_plan(problem, pins, source.random_seed)
         return write_down(problem, drawn, source, Solver(status="random", gap=1))
     driver = Driver(problem, pins, progress)
@@ -47,6 +51,11 @@ def solve(
     best, tuned = driver.best.plan, driver.baselines
     if best is None or not best.fits:
         raise NoPlanFitsError(" ".join([shortfall(problem, driver), *driver.notes]))
+    if problem.config.train.other_trainer:
+        assert driver.chosen_recipe is not None
+        plan = write_down(problem, best, source, Solver(status="recipe", gap=0), tuned)
+        trainer = for_trainer(problem, driver.chosen_recipe, progress)
+        return plan.model_copy(update={"trainer": trainer, "degrees": _of(trainer.settings.recipe)})
     if earlier and (kept := _repriced(problem, earlier, pins)):
         rival = min(
             (t.evaluated.seconds for t in tuned.values() if t.evaluated.fits), default=math.inf
@@ -152,6 +161,7 @@ def write_down(
                 step_time_s=best.evaluated.seconds,
                 peak_memory_bytes=best.evaluated.peak,
                 fits=best.evaluated.fits,
+                set=_overrides_for(best, problem.config),
             )
             for name, best in (tuned or {}).items()
         ],
@@ -160,7 +170,27 @@ def write_down(
     )
 
 
+def _overrides_for(baseline: Tuned, config: Config) -> list[str]:
+    """They replace whatever else in the config would change the result."""
+    search = config.search
+    replaced = {
+        "recipe": config.recipe,
+        "search.mesh": search.mesh,
+        "search.pin": search.pin,
+        "search.pipeline_stages": search.pipeline_stages != 1,
+        "search.offload_optimizer": search.offload_optimizer,
+        "search.recompute_blocks": search.recompute_blocks,
+    }
+    removed = [f"{key}=" for key, is_given in replaced.items() if is_given]
+    chunks = chunks_of(baseline.evaluated.decisions.factored.graph)
+    keys = baseline.settings.keys() | {"search.offload": False, "search.loss_chunks": chunks}
+    return removed + as_overrides(keys)
+
+
 def _degrees(problem: Problem, evaluated: Evaluated) -> Degrees | None:
-    if recipe := problem.config.recipe:
-        return Degrees(**recipe.model_dump(include=set(Degrees.model_fields)))
-    return degrees_of(evaluated.decisions)
+    recipe = problem.config.recipe
+    return _of(recipe) if recipe else degrees_of(evaluated.decisions)
+
+
+def _of(recipe: Recipe) -> Degrees:
+    return Degrees(**recipe.model_dump(include=set(Degrees.model_fields)))

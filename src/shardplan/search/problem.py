@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardplan.backend import backend_for
-from shardplan.config import Config, Train
+from shardplan.config import Config
 from shardplan.config.cluster import Cluster
 from shardplan.cost.communicators import communicator_bytes, tensor_limit
 from shardplan.cost.fusion import FusingCostModel
@@ -15,6 +15,7 @@ from shardplan.cost.profiler import Profiler
 from shardplan.cost.simulator import Simulation, simulate
 from shardplan.ir.sizes import BATCH, STEP_BATCH
 from shardplan.plan import Plan
+from shardplan.plan.model import Architecture
 from shardplan.program.binding import bind, training_graph
 from shardplan.program.chunking import chunked
 from shardplan.program.decisions import Decisions
@@ -96,8 +97,14 @@ class Best:
 
 class Problem:
     def __init__(
-        self, config: Config, trace: Trace, aliases: Mapping[str, str] | None = None
+        self,
+        config: Config,
+        trace: Trace,
+        aliases: Mapping[str, str] | None = None,
+        architecture: Architecture | None = None,
     ) -> None:
+        self.architecture = architecture
+        """Known only for a target that builds the model from its own code."""
         self.aliases = aliases or {}
         """For each name of a tied parameter, the name that the graph knows it by."""
         self.config, self.trace, self.graph = config, trace, trace.graph
@@ -106,26 +113,23 @@ class Problem:
         self._profiler = Profiler(trace.objects, backend_for(config.cluster), trace.profiles)
         self._cost_models: dict[tuple[Mesh, int], CostModel] = {}
 
-    def with_cluster(self, cluster: Cluster) -> "Problem":
-        other = Problem(
-            self.config.model_copy(update={"cluster": cluster}), self.trace, self.aliases
-        )
-        if backend_for(cluster) == backend_for(self.config.cluster):
-            other._profiler = self._profiler
-        return other
-
-    def with_train(self, train: Train) -> "Problem":
+    def with_sections(self, **sections: object) -> "Problem":
         """For settings that do not change the trace."""
-        other = Problem(self.config.model_copy(update={"train": train}), self.trace, self.aliases)
-        other._profiler = self._profiler
-        return other
+        return self._like(self.config.model_copy(update=sections), self.trace)
+
+    def with_cluster(self, cluster: Cluster) -> "Problem":
+        return self.with_sections(cluster=cluster)
 
     def with_chunks(self, chunks: int) -> "Problem | None":
         """The problem whose loss is computed in chunks, if it can be."""
         if (graph := chunked(self.graph, chunks)) is None:
             return None
-        other = Problem(self.config, replace(self.trace, graph=graph), self.aliases)
-        other._profiler = self._profiler
+        return self._like(self.config, replace(self.trace, graph=graph))
+
+    def _like(self, config: Config, trace: Trace) -> "Problem":
+        other = Problem(config, trace, self.aliases, self.architecture)
+        if backend_for(config.cluster) == backend_for(self.config.cluster):
+            other._profiler = self._profiler
         return other
 
     def repriced(self, plan: Plan) -> Evaluated:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardplan.config.units import format_bytes
+from shardplan.config.units import format_bytes, format_seconds
 from shardplan.cost.communicators import limit_that_holds
 from shardplan.search.cuts import UncuttableError
 from shardplan.search.driver import Driver
@@ -12,6 +12,7 @@ from shardplan.search.recipes.candidates import stage_counts
 from shardplan.search.recipes.tuning import best_of, ranked_pipelines
 
 _OFFLOAD = "search.offload_optimizer = true"
+_MOST_RECIPES = 3
 
 
 def shortfall(problem: Problem, driver: Driver) -> str:
@@ -39,14 +40,19 @@ def shortfall(problem: Problem, driver: Driver) -> str:
         fixes.append(f"about {nodes} nodes, with the batch grown to match")
     if stages := _stages_that_fit(problem):
         fixes.append(f'{stages} pipeline stages, which search.pipeline_stages = "auto" allows')
-    fixes += _optimizer_settings_that_fit(problem, smallest)
+    target = config.train.other_trainer
+    can_offload = not target or "offload_optimizer" in target.options
+    if not target:
+        fixes += _optimizer_settings_that_fit(problem, smallest)
     untried = [
         advice
         for applies, advice in (
             (config.search.recompute != "auto", 'search.recompute = "auto"'),
-            (not config.search.offload, "search.offload = true"),
+            (not config.search.offload and not target, "search.offload = true"),
+            (target, "--target shardplan, which has more ways to save memory"),
             (
                 memory["optimizer"]
+                and can_offload
                 and not config.search.offload_optimizer
                 and _OFFLOAD not in fixes,
                 _OFFLOAD,
@@ -58,7 +64,7 @@ def shortfall(problem: Problem, driver: Driver) -> str:
             ),
             (config.batch.seq_len and state < smallest.peak / 2, "a shorter batch.seq_len"),
             (
-                config.model.lora and config.train.frozen_precision != "nf4",
+                config.model.lora and not target and config.train.frozen_precision != "nf4",
                 'train.frozen_precision = "nf4"',
             ),
             (config.train.precision == "fp32", 'train.precision = "bf16-mixed"'),
@@ -75,7 +81,18 @@ def shortfall(problem: Problem, driver: Driver) -> str:
         f"{lowered}.\n"
         f"At its peak it holds: {holders}.\nIt would fit with {', or with '.join(fixes)}."
         + (f"\nThese may help too: {'; '.join(untried)}." if untried else "")
+        + _nearest_recipes(driver)
     )
+
+
+def _nearest_recipes(driver: Driver) -> str:
+    nearest = sorted(driver.baselines.items(), key=lambda pair: pair[1].evaluated.sort_key)
+    lines = [
+        f"\n  {name}: {format_bytes(each.evaluated.peak)}, "
+        f"{format_seconds(each.evaluated.seconds)} a step ({each.describe()})"
+        for name, each in nearest[:_MOST_RECIPES]
+    ]
+    return "\nThe nearest hand recipes:" + "".join(lines) if lines else ""
 
 
 def _optimizer_settings_that_fit(problem: Problem, smallest: Evaluated) -> list[str]:
@@ -85,7 +102,9 @@ def _optimizer_settings_that_fit(problem: Problem, smallest: Evaluated) -> list[
         return []
 
     def fits(optimizer: str, offloaded: frozenset[str]) -> bool:
-        other = problem.with_train(config.train.model_copy(update={"optimizer": optimizer}))
+        other = problem.with_sections(
+            train=config.train.model_copy(update={"optimizer": optimizer})
+        )
         if other.evaluate(replace(decisions, offloaded_state=offloaded)).fits:
             return True
         # The smallest plan has no reason to save activations while the optimizer is its peak.
@@ -106,6 +125,8 @@ def _optimizer_settings_that_fit(problem: Problem, smallest: Evaluated) -> list[
 def _stages_that_fit(problem: Problem) -> int | None:
     config = problem.config
     if config.recipe or config.search.mesh or config.search.pin or stage_counts(problem) != [1]:
+        return None
+    if config.train.other_trainer:
         return None
     try:
         options = allowed_candidates(problem, divisors(config.cluster.devices)[1:])

@@ -13,7 +13,7 @@ from shardplan.errors import InputError, StalePlanError
 from shardplan.integrations.trainer.arguments import stop_checkpointing
 from shardplan.models import ModelSource
 from shardplan.plan import Plan, read_plan
-from shardplan.runtime.apply import apply, config_directory, plan_path
+from shardplan.runtime.apply import apply, plan_path
 from shardplan.runtime.model import ShardedModel
 from shardplan.runtime.traces.retracing import warn
 
@@ -49,7 +49,7 @@ class Sharding:
             return model
         refusal = None
         for location in trained.config.cluster.shared_with:
-            path = config_directory(trained, plan_path(self.plan)) / location
+            path = trained.source.directory(plan_path(self.plan)) / location
             if read_plan(path).config.train.forward_only:
                 try:
                     return apply(model, path, weights=_planned_weights(model, path))
@@ -69,7 +69,7 @@ def _planned_weights(model: nn.Module, path: Path) -> str | None:
     if not any(parameter.is_meta for parameter in model.parameters()):
         return None
     plan = read_plan(path)
-    weights = ModelSource(plan.config, config_directory(plan, path)).pretrained_weights()
+    weights = ModelSource(plan.config, plan.source.directory(path)).pretrained_weights()
     if weights:
         warn(f"The model is filled from {weights}. To train from scratch, pass weights=False.")
     return weights

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from shardplan.config.model import Recipe
+from shardplan.config.targets import Target
 from shardplan.config.values import MAX_MESH_AXES
 from shardplan.errors import InputError
 from shardplan.ir.sizes import evaluate
@@ -11,7 +12,7 @@ from shardplan.search import constants
 from shardplan.search.cuts import UncuttableError
 from shardplan.search.problem import Problem, divisors
 from shardplan.search.recipes.candidates import Candidate, candidates_of
-from shardplan.search.recipes.suitability import why_unsuited
+from shardplan.search.recipes.suitability import against_target, why_unsuited
 from shardplan.sharding.layout import Mesh, real_axes
 from shardplan.sharding.registry import has_trait
 
@@ -22,19 +23,41 @@ Keys = dict[str, int]
 def baseline_candidates(problem: Problem) -> dict[str, list[Candidate]]:
     """Under the name of each baseline that has no pipeline."""
     devices = problem.config.cluster.devices
+    families = _families(problem, devices)
+    if target := problem.config.train.other_trainer:
+        families = _families_of(target, families, problem.config.search.offload_optimizer)
     return {
         name: _candidates(problem, _suitable(problem, options, devices))
-        for name, options in _families(problem, devices).items()
+        for name, options in families.items()
     }
+
+
+def _families_of(
+    target: Target, usual: dict[str, list[Keys]], may_offload: bool
+) -> dict[str, list[Keys]]:
+    """Each sharded family under each of the target's ZeRO stages. No solver runs after these."""
+    families = {"DDP": usual["DDP"]}
+    for stage in target.zero_stages:
+        for name, options in usual.items():
+            if name in ("DDP", "ZeRO-1"):
+                continue
+            if stage < 3:
+                name = name.replace("FSDP", f"ZeRO-{stage}").replace("HSDP", f"Hybrid ZeRO-{stage}")
+            families[name] = [keys | {"zero_stage": stage} for keys in options]
+            if may_offload:
+                offloading = [keys | {"offload_optimizer": True} for keys in families[name]]
+                families[f"{name} + optimizer offload"] = offloading
+    return families
 
 
 def allowed_candidates(problem: Problem, stage_counts: Iterable[int]) -> list[Candidate]:
     """Those with these pipeline degrees that keep to the config's recipe or mesh."""
     config, recipes = problem.config, list[tuple[Recipe, Mesh]]()
     if config.recipe:
-        if reason := why_unsuited(problem, config.recipe):
+        recipe = _as_target_runs(problem, config.recipe)
+        if reason := why_unsuited(problem, recipe):
             raise InputError(reason)
-        return candidates_of(problem, config.recipe, tuple(config.recipe.mesh_shape))
+        return candidates_of(problem, recipe, tuple(recipe.mesh_shape))
     for stages in sorted(stage_counts, reverse=True):
         devices = config.cluster.devices // stages
         if config.search.mesh:
@@ -44,7 +67,8 @@ def allowed_candidates(problem: Problem, stage_counts: Iterable[int]) -> list[Ca
         for recipe, mesh in in_a_stage:
             for virtual in constants.VIRTUAL_STAGES if stages > 1 else [1]:
                 pipelined = recipe.model_copy(update={"pp": stages, "virtual_stages": virtual})
-                recipes.append((pipelined, mesh))
+                if not against_target(problem, pipelined):
+                    recipes.append((pipelined, mesh))
     return _candidates(problem, recipes)
 
 
@@ -87,10 +111,12 @@ def _inside_a_stage(problem: Problem, devices: int) -> Iterator[Keys]:
     options: list[Keys] = [{"tp": n, "sequence_parallel": n > 1} for n in widths]
     for family in (_with_context(problem, devices) | _with_experts(problem, devices)).values():
         options += family
+    target = problem.config.train.other_trainer
+    first, *others = sorted(target.zero_stages) if target else (1, 3)
     for keys in options:
-        yield keys | {"zero_stage": 1}
+        yield keys | {"zero_stage": first}
         if keys.get("tp", 1) < devices:
-            yield keys | {"zero_stage": 3}
+            yield from (keys | {"zero_stage": stage} for stage in others)
 
 
 def _with_context(problem: Problem, devices: int) -> dict[str, list[Keys]]:
@@ -132,8 +158,24 @@ def _suitable(
     for keys in options:
         taken = math.prod(keys.get(name, 1) for name in ("dp_replicate", "cp", "tp"))
         recipe = Recipe.model_validate({**keys, "dp_shard": devices // taken})
+        recipe = _as_target_runs(problem, recipe)
         if len(recipe.axes) <= MAX_MESH_AXES and not why_unsuited(problem, recipe):
             yield recipe, tuple(recipe.mesh_shape)
+
+
+def _as_target_runs(problem: Problem, recipe: Recipe) -> Recipe:
+    """In the one form that the target's settings can say, so that they read back as this recipe."""
+    target = problem.config.train.other_trainer
+    if target is None:
+        return recipe
+    changes: dict[str, object] = {}
+    if recipe.dp_shard * recipe.cp == 1:
+        changes["zero_stage"] = target.zero_stages[0]
+    if recipe.tp == 1:
+        changes["sequence_parallel"] = False
+    if recipe.cp == 1 or recipe.cp_attention == "auto":
+        changes["cp_attention"] = target.cp_attention[0] if recipe.cp > 1 else "auto"
+    return recipe.model_copy(update=changes)
 
 
 def _on_mesh(mesh: Mesh) -> Iterator[tuple[Recipe, Mesh]]:

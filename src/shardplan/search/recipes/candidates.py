@@ -1,6 +1,7 @@
 """A hand recipe on a mesh, and the micro-batch counts that it can have."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardplan.config.model import Recipe
@@ -27,7 +28,15 @@ class Candidate(NamedTuple):
         """They recompute nothing, and are not yet cut into pipeline stages."""
         recipe, mesh, count = self
         cost_model = problem.cost_model(mesh, count)
-        return recipe_decisions(problem.factorings.on(mesh), recipe, count, cost_model)
+        if problem.config.train.other_trainer and recipe.zero_stage == 2 and recipe.pp > 1:
+            # torch's pipeline schedules have FSDP reduce only after the last micro-batch.
+            recipe = recipe.model_copy(update={"zero_stage": 1})
+        decisions = recipe_decisions(problem.factorings.on(mesh), recipe, count, cost_model)
+        if recipe.offload_optimizer:
+            graph = decisions.factored.graph
+            trained = (n for n, v in graph.parameters.items() if graph.types[v].differentiable)
+            decisions = replace(decisions, offloaded_state=frozenset(trained))
+        return decisions
 
 
 def pipeline_of(recipe: Recipe) -> Pipeline:
@@ -41,8 +50,12 @@ def stage_counts(problem: Problem) -> list[int]:
         return [config.recipe.pp]
     if config.search.mesh:
         return [devices // math.prod(config.search.mesh)]
-    if config.search.pipeline_stages != "auto":
-        return [config.search.pipeline_stages]
+    stages, target = config.search.pipeline_stages, config.train.other_trainer
+    if target and "pp" not in target.degrees:
+        return [1]
+    # Another trainer's scripts need no change for stages, so those are tried without being asked.
+    if stages != "auto" and not (target and stages == 1):
+        return [stages]
     return [count for count in divisors(devices) if count <= constants.MOST_STAGES]
 
 
@@ -59,7 +72,7 @@ def _counts_for_pipeline(
     problem: Problem, pipeline: Pipeline, mesh: Mesh, counts: list[int]
 ) -> list[int]:
     factored, stages = problem.factorings.on(mesh), pipeline.stages
-    cut_points(factored, pipeline.virtual_stages)
+    cut_points(factored, pipeline.virtual_stages, bool(problem.config.train.other_trainer))
     usable = [count for count in counts if pipeline.is_filled_by(count)]
     if not usable:
         amount = "a multiple of" if pipeline.virtual_stages > stages else "at least"

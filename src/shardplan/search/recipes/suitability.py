@@ -1,8 +1,10 @@
-"""Whether a recipe's context and expert parallelism suit the model."""
+"""Whether a recipe suits the model, and the trainer that is to run it."""
 
 from shardplan.config.model import Recipe
+from shardplan.config.target_checks import beyond_target
 from shardplan.ir.sizes import Sizes, evaluate, product
 from shardplan.program.degrees import lay_out
+from shardplan.search.cuts import block_edges
 from shardplan.search.problem import Problem
 from shardplan.search.recipes.candidates import Candidate
 from shardplan.sharding.layout import smallest_part
@@ -10,12 +12,47 @@ from shardplan.sharding.signature import Strategy
 
 
 def why_unsuited(problem: Problem, recipe: Recipe) -> str | None:
+    if reason := against_target(problem, recipe):
+        return reason
     if recipe.cp == recipe.ep == 1:
         return None
     mesh = tuple(recipe.mesh_shape)
     chosen = dict.fromkeys(Candidate(recipe, mesh, 1).decisions(problem).strategies)
     heavy = [strategy for strategy in chosen if strategy.signature.rule.heavy]
     return _against_experts(recipe, heavy) or _against_context(recipe, heavy, problem.sizes(1))
+
+
+def against_target(problem: Problem, recipe: Recipe) -> str | None:
+    config, shapes = problem.config, problem.architecture
+    name, target = config.train.target, config.train.other_trainer
+    if target is None:
+        return None
+    if beyond := beyond_target(name, target, recipe):
+        return str(beyond)
+    if shapes is None:
+        return None
+    # Causal context parallelism gives each rank two parts of the sequence, to balance the load.
+    parts = (2 * recipe.cp if recipe.cp > 1 else 1) * (recipe.tp if recipe.sequence_parallel else 1)
+    trading = recipe.cp if recipe.cp_attention == "all-to-all" else 1
+    multiples = {
+        "the key heads": (shapes.key_heads, recipe.tp * trading),
+        "the MLP's width": (shapes.mlp, recipe.tp),
+        "batch.seq_len": (config.batch.seq_len or parts, parts),
+    }
+    for what, (size, divisor) in multiples.items():
+        if size % divisor:
+            return (
+                f"With this tp and cp, {name} needs {what} ({size}) to be a multiple of {divisor}."
+            )
+    if (recipe.dp_shard * recipe.cp * recipe.tp) % recipe.ep:
+        return f"{name} takes ep from dp_shard x cp x tp. Use a divisor of that."
+    if shapes.experts and recipe.tp > 1 and not recipe.sequence_parallel:
+        return f"With experts and tp, {name} needs recipe.sequence_parallel = true."
+    if recipe.pp > 1 and shapes.tied and not target.ties_across_stages:
+        return f"{name} cannot run a model with tied embeddings in pipeline stages. Remove pp."
+    if recipe.pp > 1 and len(block_edges(problem.factorings.on((1,)))) - 1 != shapes.layers:
+        return f"Some of this model's layers are unlike all others, so {name} gets no pp for it."
+    return None
 
 
 def _against_experts(recipe: Recipe, heavy: list[Strategy]) -> str | None:

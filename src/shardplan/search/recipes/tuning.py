@@ -1,22 +1,25 @@
 """Finds a hand recipe's best micro-batch count and activation checkpointing, by simulation."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from shardplan.config.model import Recompute
+from shardplan.config.settings import Settings
 from shardplan.errors import InputError
 from shardplan.program.decisions import Decisions, Place
 from shardplan.search import constants
 from shardplan.search.checkpointing.policies import recomputed_by_block, with_recomputed
-from shardplan.search.cuts import balanced
+from shardplan.search.cuts import balanced, cut_after
 from shardplan.search.problem import Best, Evaluated, Problem
 from shardplan.search.recipes.candidates import Candidate
 from shardplan.search.recipes.screening import RoughEstimates
 
 
 class Checkpointing(NamedTuple):
-    policy: str
+    policy: Recompute
     blocks: tuple[int, ...] | None = None
     """For each pipeline stage, how many of its first blocks follow the policy. None is all."""
 
@@ -32,10 +35,19 @@ class Tuned(NamedTuple):
         parts = [f"{key}={getattr(recipe, key)}" for key in _DESCRIBED if getattr(recipe, key) > 1]
         if recipe.pp > 1:
             parts.append(f"zero_stage={recipe.zero_stage}")
+        some = ""
         if blocks is not None:
-            policy += f" on {sum(blocks)} of {self.blocks_in_all} blocks"
-        parts += [f"micro_batches={self.candidate.micro_batches}", f"recompute={policy}"]
+            some = f" on {min(sum(blocks), self.blocks_in_all)} of {self.blocks_in_all} blocks"
+        parts += [f"micro_batches={self.candidate.micro_batches}", f"recompute={policy}{some}"]
         return ", ".join(parts)
+
+    @property
+    def settings(self) -> Settings:
+        (recipe, _, count), (policy, blocks) = self.candidate, self.checkpointing
+        listed = None if blocks is None else list(blocks)
+        return Settings(
+            recipe=recipe, micro_batches=count, recompute=policy, recompute_blocks=listed
+        )
 
 
 _DESCRIBED = "pp", "virtual_stages", "dp_replicate", "dp_shard", "cp", "tp", "ep"
@@ -102,9 +114,13 @@ class Tuner:
 
     def __init__(self, problem: Problem, candidate: Candidate, best: _BestTuned) -> None:
         self._problem, self._candidate, self._best = problem, candidate, best
-        self._is_free = problem.config.search.recompute == "auto"
-        self.least = Checkpointing("none" if self._is_free else problem.config.search.recompute)
+        search = problem.config.search
+        self._is_free = search.recompute == "auto"
+        self.least = Checkpointing("none" if self._is_free else search.recompute)
         """No more than the config demands."""
+        counts, recipe = search.recompute_blocks, problem.config.recipe
+        if counts and recipe and recipe.pp == candidate.recipe.pp:
+            self.least = Checkpointing("full", tuple(counts * (recipe.pp // len(counts))))
         self._evaluated: dict[Checkpointing, Evaluated] = {}
         self._blocks: list[list[list[Place]]] = []
 
@@ -125,7 +141,24 @@ class Tuner:
         """Tries it selectively, and fully on the fewest blocks. Returns whether any can fit."""
         if not self._is_free or not self.offer(_FULL).fits:
             return False
-        self.offer(Checkpointing("selective"))
+        target = self._problem.config.train.other_trainer
+        if not target or "selective" in target.recompute:
+            self.offer(Checkpointing("selective"))
+        if not target:
+            self._tune_each_stage()
+        elif target.recomputes_some_blocks and self._candidate.recipe.virtual_stages == 1:
+            self._tune_all_stages_alike()
+        return True
+
+    def _tune_all_stages_alike(self) -> None:
+        sizes = list(map(len, self._blocks_by_stage()))
+
+        def fits(count: int) -> bool:
+            return self.offer(Checkpointing("full", (count,) * len(sizes))).fits
+
+        bisect_left(range(1, max(sizes)), True, key=fits)
+
+    def _tune_each_stage(self) -> None:
         sizes = list(map(len, self._blocks_by_stage()))
         too_large = self._evaluate(Checkpointing("full", (0,) * len(sizes)))
         searches = [
@@ -140,7 +173,6 @@ class Tuner:
                 too_large = trial
         if (enough := [each.enough for each in searches]) != sizes:
             self.offer(Checkpointing("full", tuple(enough)))
-        return True
 
     def _evaluate(self, checkpointing: Checkpointing) -> Evaluated:
         policy, counts = checkpointing
@@ -156,7 +188,10 @@ class Tuner:
         cost_model = problem.cost_model(candidate.mesh, candidate.micro_batches)
         decisions = candidate.decisions(problem)
         blocks = recomputed_by_block(decisions, cost_model, policy)
-        return balanced(with_recomputed(decisions, blocks.values()), cost_model, candidate.pipeline)
+        decisions = with_recomputed(decisions, blocks.values())
+        if candidate.recipe.stage_blocks and candidate.recipe.pp > 1:
+            return cut_after(decisions, candidate.pipeline, candidate.recipe.stage_blocks)
+        return balanced(decisions, cost_model, candidate.pipeline)
 
     def _in_part(self, counts: tuple[int, ...]) -> Decisions:
         """It keeps the cuts of full checkpointing."""
