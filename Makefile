@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SCRIPT := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python
 
-.PHONY: gpu demo test lint format schema plans gate zoo fuzz accuracy sweep op-table bench schedules speed split-memory training
+.PHONY: gpu demo test lint format schema plans gate zoo fuzz accuracy sweep op-table bench schedules speed split-memory training targets
 
 demo: $(INSTALLED)
 	$(BIN)/shardplan plan configs/llama3-8b-64xh100.toml -o out/llama3-8b-64xh100.json
@@ -69,6 +69,21 @@ training: $(INSTALLED)
 	$(SCRIPT) benchmarks/finetune_resume.py
 	$(SCRIPT) benchmarks/finetune_cuda.py
 	$(SCRIPT) benchmarks/trainers.py
+
+# Each trainer gets a folder of its own, since transformers imports DeepSpeed wherever it finds it.
+OTHERS := $(VENV)/other-trainers
+INTO := $(BIN)/python -m pip install --quiet --no-deps --target
+$(OTHERS): | $(INSTALLED)
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(INTO) $@.new/deepspeed --no-build-isolation \
+		deepspeed==0.20.3 py-cpuinfo msgpack einops
+	$(INTO) $@.new/parsers torchtitan==0.3.0 megatron-core==0.16.1 spmd_types==0.2.3 tyro \
+		docstring_parser typeguard torchdata torch_checkpointing tensorboard protobuf absl-py pillow einops
+	mv $@.new $@
+
+targets: $(OTHERS)
+	DRAWS=200 $(SCRIPT) -m pytest tests/test_targets.py
+	PYTHONPATH=$(OTHERS)/deepspeed $(BIN)/python benchmarks/other_trainers/really_train.py
+	PYTHONPATH=$(OTHERS)/parsers:tests $(BIN)/python benchmarks/other_trainers/really_parse.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

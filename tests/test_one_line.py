@@ -1,6 +1,7 @@
 """Planning with no config: the flags, `init`, `make_plan`, and a baseline's `set`."""
 
 import json
+import re
 import tomllib
 
 import pytest
@@ -32,7 +33,8 @@ def test_the_flags_answer_as_the_config_that_init_writes(capsys, tmp_path, monke
     assert main(["plan", *flags, "-o", "plans/a.json"]) == 0
     plan, shown = read_plan("plans/a.json"), capsys.readouterr().out
     hours = 1e9 / (8 * 64) * plan.estimate.step_time_s / 3600
-    assert "hours for 1,000,000,000 tokens" in shown and f"cost of {4 * hours:,.1f}"[:-1] in shown
+    cost = re.search(r"hours for 1,000,000,000 tokens, at a cost of ([\d.]+)", shown)[1]
+    assert float(cost) == pytest.approx(4 * hours, rel=1e-3)
     assert main(["init", *flags]) == 0 and main(["init", *flags]) == 2
     assert load_config("shardplan.toml").config == plan.config
     assert tomllib.loads((tmp_path / "shardplan.toml").read_text())["model"]["lora"] == {"rank": 4}
@@ -66,7 +68,7 @@ def test_a_cluster_that_is_unclear_is_refused(text):
 
 
 def test_pasting_a_baselines_set_gives_that_baseline(capsys):
-    flags = [*FLAGS, "--set", "cluster.memory_limit=2.6 MB", "--set", "search.pipeline_stages=auto"]
+    flags = [*FLAGS, "--set", "cluster.memory_limit=3.3 MB", "--set", "search.pipeline_stages=auto"]
     flags += ["--set", "batch.micro_batches=2"]
     assert main(["plan", *flags, "-o", "plan.json"]) == 0
     baselines = read_plan("plan.json").baselines

@@ -88,6 +88,7 @@ class _Run:
         recipe, decisions = self._config.recipe, self._program.decisions
         whole_gradients = sum(weight.unreduced for weight in self._weights)
         defers = decisions.pipeline_stages > 1 or bool(recipe and recipe.defer_reduction)
+        defers &= self._zero_stage > 0
         for span in self._spans:
             if self._zero_stage == 0 and target.copies_ddp_gradients:
                 span.memory["gradients"] += whole_gradients

@@ -2,7 +2,8 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -28,6 +29,14 @@ def peak_bytes(step_function: Callable[[], object], resident_tensors: Iterable[T
         torch.cuda.reset_peak_memory_stats(device)
         step_function()
         return torch.cuda.max_memory_allocated(device)
+    with metering(resident) as meter:
+        step_function()
+    return meter.peak
+
+
+@contextmanager
+def metering(resident: list[Tensor]) -> Iterator["_Meter"]:
+    """On a CPU, for a step that is not one function. It empties the list, to keep nothing alive."""
     meter = _Meter(on_fakes=any(t.untyped_storage().device.type == "meta" for t in resident))
     while resident:
         meter.count(resident.pop().untyped_storage())
@@ -40,8 +49,7 @@ def peak_bytes(step_function: Callable[[], object], resident_tensors: Iterable[T
 
     # Resizing a storage, as gathered weights are freed, is no op that a dispatch mode sees.
     with mock.patch.object(UntypedStorage, "resize_", watched_resize), meter:
-        step_function()
-    return meter.peak
+        yield meter
 
 
 def training_state(model: nn.Module, optimizer: Any) -> list[Tensor]:

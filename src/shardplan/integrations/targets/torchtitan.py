@@ -144,11 +144,13 @@ def files(job: Job) -> dict[str, str]:
     written = {"args.txt": flag_lines(flags)}
     if flavor.config:
         return {"launch.sh": job.script([usage], READ_ARGUMENTS, launch), **written}
-    base = [each.config for each in FLAVORS if each.module == flavor.module and each.config][-1]
-    written[f"{_OWN_MODULE}.py"] = _OWN_CONFIG.format(
-        module=flavor.module, base=base, name=flavor.name
-    )
+    written[f"{_OWN_MODULE}.py"] = own_config(flavor)
     return {"launch.sh": job.script([usage], path, READ_ARGUMENTS, launch), **written}
+
+
+def own_config(flavor: Flavor) -> str:
+    base = [each.config for each in FLAVORS if each.module == flavor.module and each.config][-1]
+    return _OWN_CONFIG.format(module=flavor.module, base=base, name=flavor.name)
 
 
 def _model_parts(stage_blocks: list[int]) -> list[str]:

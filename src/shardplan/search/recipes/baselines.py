@@ -170,7 +170,9 @@ def _as_target_runs(problem: Problem, recipe: Recipe) -> Recipe:
         return recipe
     changes: dict[str, object] = {}
     if recipe.dp_shard * recipe.cp == 1:
-        changes["zero_stage"] = target.zero_stages[0]
+        changes |= {"zero_stage": target.zero_stages[0], "defer_reduction": False}
+    if recipe.zero_stage < 3 or recipe.dp_shard == 1:
+        changes["live_parameters"] = 0
     if recipe.tp == 1:
         changes["sequence_parallel"] = False
     if recipe.cp == 1 or recipe.cp_attention == "auto":
