@@ -27,7 +27,7 @@ plans: $(INSTALLED)
 	done
 
 zoo: $(INSTALLED)
-	ZOO=all $(SCRIPT) -m pytest
+	ZOO=all $(SCRIPT) -m pytest --numprocesses 2 --dist loadfile
 
 fuzz: $(INSTALLED)
 	DRAWS=1000 $(SCRIPT) -m pytest tests/test_random_graphs.py

@@ -4,12 +4,14 @@ Name scenarios or timing groups to run only those; `plans` and `timings` stand f
 Exits with 1 if a target is missed.
 """
 
+import json
 import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -107,6 +109,28 @@ def time_405b():
     timing("the same, with pipeline stages searched", staged, floor("llama3-405b"), 3)
 
 
+def time_one_line():
+    config = Path(__file__).parents[1] / "configs/qwen3-32b-16k-8xh100.toml"
+    spec, folder = tomllib.loads(config.read_text())["model"], Path(os.environ["XDG_CACHE_HOME"])
+    (folder / "config.json").write_text(json.dumps({"model_type": spec["hf_type"], **spec["args"]}))
+    flags = [
+        "--cluster",
+        "8xh100",
+        "--batch",
+        "32",
+        "--seq-len",
+        "16384",
+        "--lora",
+        "16",
+        "--tokens",
+        "1e9",
+    ]
+    run = timed("-m", "shardplan.cli.main", "plan", "--model", folder / "config.json", *flags)
+    timing(
+        "the README's one line, cold", run, timed(Path(__file__).with_name("floor.py"), config), 1
+    )
+
+
 def time_depth():
     deep = planned("llama3-8b", GIVEN_MESH, "model.args.num_hidden_layers=320")
     timing("8B with 320 layers, against 32", deep, cold_8b(), 10)
@@ -119,6 +143,7 @@ def time_irregular():
 TIMINGS = {
     "time-8b": time_8b,
     "time-405b": time_405b,
+    "time-one-line": time_one_line,
     "time-depth": time_depth,
     "time-irregular": time_irregular,
 }

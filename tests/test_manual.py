@@ -58,6 +58,7 @@ def test_the_tutorial_trains_and_exports_a_model(after_tutorial):
     [
         "planning",
         "ci",
+        "other-trainers",
         "checkpoints",
         *(pytest.param(p, marks=long) for p in ("launching", "trainers")),
     ],

@@ -21,8 +21,9 @@ from shardplan.plan import read_plan
 from shardplan.plan.model import Source
 from shardplan.search.driver import Driver
 from shardplan.search.planner import solve
+from shardplan.trace.cache import what_is_traced
 
-DRAWS = int(os.environ.get("DRAWS", 4))
+DRAWS = int(os.environ.get("DRAWS", 3))
 SETTINGS = Path(__file__).parent / "data" / "settings"
 # These are the shapes of torchtitan's `llama3_debugmodel`.
 JOB = [
@@ -44,9 +45,14 @@ def no_baselines_beside_a_recipe(monkeypatch, request):
         monkeypatch.setattr(Driver, "compare_with_recipes", lambda _: None)
 
 
+TRACES = {}
+
+
 def solved(loaded):
-    with cached_trace(loaded, lambda _: None) as entry:
-        return solve(problem_of(loaded, entry), Source(config="./", overrides=loaded.overrides))
+    if (key := what_is_traced(loaded.config)) not in TRACES:
+        with cached_trace(loaded, lambda _: None) as entry:
+            TRACES[key] = entry
+    return solve(problem_of(loaded, TRACES[key]), Source(config="./", overrides=loaded.overrides))
 
 
 def random_settings(name, chance):

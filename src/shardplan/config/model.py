@@ -285,8 +285,8 @@ class Recipe(Degrees):
     """For DeepSpeed: whether the host holds the optimizer's state, and runs its step."""
     bucket_size: Count | None = None
     """For DeepSpeed: the elements in its buffer for reducing gradients."""
-    live_parameters: NonNegativeInt = 0
-    """For DeepSpeed's ZeRO-3: the elements that stay gathered from forward to backward."""
+    live_parameters: Count | None = None
+    """For DeepSpeed's ZeRO-3: the most elements that are gathered at once."""
     defer_reduction: bool = False
     """For transformers: whether FSDP keeps whole gradients until the last micro-batch."""
 

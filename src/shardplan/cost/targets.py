@@ -12,7 +12,6 @@ from shardplan.config import Config
 from shardplan.config.targets import FlatBuffers, Target
 from shardplan.cost.buckets import bucket_costs
 from shardplan.cost.device import Span
-from shardplan.cost.memory import MemoryKind
 from shardplan.cost.model import CostModel
 from shardplan.cost.weights import OPTIMIZERS, WeightCost, optimizer_temporaries
 from shardplan.ir.graph import Graph
@@ -37,6 +36,13 @@ def bucket_size(config: Config, graph: Graph) -> int:
         math.prod(evaluate(n, {}) for n in kind.shape) for kind in kinds if kind.differentiable
     ]
     return min(math.ceil(sum(sizes) / _BUCKETS_IN_A_MODEL), _LARGEST_BUCKET)
+
+
+def live_parameters(config: Config, graph: Graph) -> int:
+    """DeepSpeed's ZeRO-3 prefetches weights until this many elements are gathered."""
+    if config.recipe and config.recipe.live_parameters:
+        return config.recipe.live_parameters
+    return 2 * bucket_size(config, graph)
 
 
 class Restated(NamedTuple):
@@ -83,6 +89,14 @@ class _Run:
         self._gather_s = sum(transfer.seconds for each in buckets for transfer in each.gather)
         residencies = {each.bucket.residency for each in buckets if each.gather}
         self._zero_stage = max(map(_ZERO_STAGES.__getitem__, residencies), default=0)
+        self._graph, self._is_offloaded = (
+            program.decisions.factored.graph,
+            bool(program.decisions.offloaded_state),
+        )
+        self._item = _FP32 if self._config.train.precision == "fp32" else 2
+        self._own = sum(each.elements for each in self._weights if each.gradient)
+        """The trained elements in this rank's shards."""
+        self._whole = sum(each.elements * each.shards for each in self._weights if each.gradient)
 
     def under_fsdp2(self, target: Target) -> Restated:
         recipe, decisions = self._config.recipe, self._program.decisions
@@ -110,59 +124,64 @@ class _Run:
         return Restated(exposed_s, 0)
 
     def with_flat_buffers(self, buffers: FlatBuffers) -> Restated:
-        config, stage, decisions = self._config, self._zero_stage, self._program.decisions
-        item = _FP32 if config.train.precision == "fp32" else 2
-        trained = [weight for weight in self._weights if weight.gradient]
-        own = sum(weight.gradient for weight in trained) // _FP32
-        whole = sum(weight.unreduced for weight in trained) // _FP32
-        every = sum(
-            weight.elements * (1 if stage == 3 else weight.shards) for weight in self._weights
-        )
-        has_master = item != _FP32 or (stage > 0 and not buffers.fp32_gradients)
-        states = OPTIMIZERS[config.train.optimizer].states + has_master
-        is_offloaded = bool(decisions.offloaded_state)
+        config, stage = self._config, self._zero_stage
+        # DeepSpeed's ZeRO-1 and ZeRO-2 keep a master copy even of fp32 weights.
+        has_master = self._item != _FP32 or (stage in (1, 2) and not buffers.fp32_gradients)
+        state = _FP32 * self._own * (OPTIMIZERS[config.train.optimizer].states + has_master)
+        held = sum(each.elements * (1 if stage == 3 else each.shards) for each in self._weights)
         others = self._spans[-1].memory["parameters"] - sum(each.shard for each in self._weights)
-        resident: dict[MemoryKind, int] = {
-            "parameters": item * every + others,
-            "optimizer": 0 if is_offloaded else _FP32 * states * own,
-        }
-        bucket = item * bucket_size(config, decisions.factored.graph)
-        live = item * min(config.recipe.live_parameters if config.recipe else 0, whole)
-        done = 0.0
+        live = self._item * min(live_parameters(config, self._graph), self._whole)
         for span in self._spans:
             memory = span.memory
-            memory |= resident
-            if stage < 3 or span.kind == "optimizer":
-                memory["gathered"] = 0
-            else:
-                memory["gathered"] = max(memory["gathered"], live)
-            if span.kind == "backward":
-                done += sum(each.unreduced for each in self._buckets[span.segment]) / _FP32 / whole
-            if buffers.fp32_gradients:
-                memory["gradients"] = _FP32 * whole
-            elif stage == 3:
-                memory["gradients"] = bucket + (0 if is_offloaded else item * own)
-            else:
-                kept = whole if stage < 2 else 0 if is_offloaded else own
-                memory["gradients"] = int(item * kept * min(done, 1))
-                if span.kind == "backward" and stage > 0:
-                    memory["gradients"] += bucket
-        step, extra_s = self._spans[-1], 0.0
-        step.memory["temporary"] = 0
-        if not is_offloaded and not buffers.fp32_gradients:
-            at_once = min(own, _SUB_GROUP) if stage == 3 else own
-            scratch = optimizer_temporaries(self._cost_model, [_FP32 * at_once])
-            step.memory["temporary"] = _FP32 * at_once * has_master + scratch
-        if is_offloaded:
-            copies = decisions.micro_batches + 1 if stage > 1 else 2
-            step.host_s = step.host_wait_s = copies * item * own / config.cluster.host_bandwidth
-            step.compute_s = own * config.cluster.devices_per_node / _HOST_UPDATES_PER_S
-            extra_s = step.host_s + step.compute_s - step.time_s
-            step.time_s += extra_s
+            memory["parameters"] = self._item * held + others
+            memory["optimizer"] = 0 if self._is_offloaded else state
+            is_gathering = stage == 3 and span.kind != "optimizer"
+            memory["gathered"] = max(memory["gathered"], live) if is_gathering else 0
+            memory["gradients"] = _FP32 * self._whole
+        self._spans[-1].memory["temporary"] = 0
+        if not buffers.fp32_gradients:
+            self._bucket_gradients(has_master)
+        extra_s = self._step_on_host() if self._is_offloaded else 0.0
         if stage < 3 and not buffers.overlaps_gather and self._cost_model.backend.overlaps:
             self._spans[0].time_s += self._gather_s
             extra_s += self._gather_s
-        return Restated(extra_s, _FP32 * (states + 1) * own if is_offloaded else 0)
+        return Restated(extra_s, state + _FP32 * self._own if self._is_offloaded else 0)
+
+    def _bucket_gradients(self, has_master: bool) -> None:
+        """As DeepSpeed holds them, in the compute dtype."""
+        stage, (*passes, step) = self._zero_stage, self._spans
+        bucket = bucket_size(self._config, self._graph)
+        shard = 0 if self._is_offloaded else self._own
+        done = 0
+        for span in passes:
+            is_backward, is_first = span.kind == "backward", span.turn == passes[0].turn
+            if is_backward:
+                done += sum(each.unreduced for each in self._buckets[span.segment]) // _FP32
+            if stage == 3:
+                elements = shard + bucket
+            elif stage == 2:
+                # Each backward fills a shard of its own, which is then added to the earlier ones.
+                elements = shard * (is_backward + (not is_first)) + 2 * bucket * is_backward
+            else:
+                elements = min(done, self._whole) + 2 * bucket * is_backward * stage
+            span.memory["gradients"] = self._item * elements
+        step.memory["gradients"] = self._item * (shard + bucket * (stage == 3))
+        # The shard is flattened and then widened to fp32, in ZeRO-3 one sub-group at a time.
+        at_once = min(shard, _SUB_GROUP) if stage == 3 else shard
+        copies = (_FP32 + self._item * (self._item != _FP32 and stage < 3)) * has_master
+        scratch = optimizer_temporaries(self._cost_model, [_FP32 * at_once])
+        step.memory["temporary"] = copies * at_once + scratch
+
+    def _step_on_host(self) -> float:
+        """Gradients go to the host as they are reduced, and weights come back once."""
+        step, cluster = self._spans[-1], self._config.cluster
+        reductions = self._program.decisions.micro_batches if self._zero_stage > 1 else 1
+        copied = (reductions + 1) * self._item * self._own
+        step.host_s = step.host_wait_s = copied / cluster.host_bandwidth
+        step.compute_s = self._own * cluster.devices_per_node / _HOST_UPDATES_PER_S
+        extra_s = step.host_s + step.compute_s - step.time_s
+        step.time_s += extra_s
+        return extra_s
 
 
 _ZERO_STAGES = {"accumulated": 1, "held": 2, "per_use": 3}

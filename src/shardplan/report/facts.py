@@ -159,8 +159,8 @@ def _whole_run(plan: Plan) -> list[tuple[str, str]]:
     words = f"{rounded(rates.hours)} hours for {config.train.tokens:,.0f} tokens"
     if rates.cost is not None:
         return [("Whole run", f"{words}, at a cost of {rates.cost:,.2f}")]
-    device_hours = f"{rounded(rates.hours * config.cluster.devices)} device hours"
-    return [("Whole run", f"{words}; its cost is {device_hours} at cluster.price_per_device_hour")]
+    device_hours = rounded(rates.hours * config.cluster.devices)
+    return [("Whole run", f"{words}, at a cost of {device_hours} device hours")]
 
 
 def _given_up(plan: Plan, trainer: ForTrainer) -> str:

@@ -1,7 +1,7 @@
 """What a plan for another trainer records: its settings, and what it gives up."""
 
 from shardplan.config import Search
-from shardplan.cost.targets import bucket_size
+from shardplan.cost.targets import bucket_size, live_parameters
 from shardplan.plan.model import ForTrainer
 from shardplan.search.cuts import blocks_in_stages
 from shardplan.search.driver import Driver
@@ -16,6 +16,9 @@ def for_trainer(problem: Problem, chosen: Tuned, progress: Progress) -> ForTrain
     spelled_out: dict[str, object] = {"stage_blocks": blocks_in_stages(decisions)}
     if "bucket_size" in target.options:
         spelled_out["bucket_size"] = bucket_size(problem.config, problem.graph)
+    is_zero_3 = settings.recipe.zero_stage == 3 and settings.recipe.dp_shard > 1
+    if "live_parameters" in target.options and is_zero_3:
+        spelled_out["live_parameters"] = live_parameters(problem.config, problem.graph)
     recipe = settings.recipe.model_copy(update=spelled_out)
     own = _under_own_runtime(problem, chosen.evaluated, progress)
     return ForTrainer(

@@ -29,9 +29,8 @@ def files(job: Job) -> dict[str, str]:
             "overlap_comm": True,
             "stage3_prefetch_bucket_size": recipe.bucket_size,
             "stage3_param_persistence_threshold": 0,
-            # A weight stays gathered if few enough are used between its forward and its backward.
-            "stage3_max_reuse_distance": 2 * recipe.live_parameters,
-            "stage3_max_live_parameters": max(recipe.live_parameters, _DEFAULT_LIVE),
+            "stage3_max_live_parameters": recipe.live_parameters,
+            "stage3_max_reuse_distance": recipe.live_parameters,
             "stage3_gather_16bit_weights_on_model_save": True,
         }
     settings: dict[str, object] = {
@@ -106,10 +105,6 @@ def _bucket(settings: Table, found: Imported) -> int | None:
 
 
 def _live_parameters(settings: Table) -> int:
-    """Each weight that is used between another's forward and backward is counted twice."""
-
-    def limit(name: str) -> int:
-        keys = f"{_ZERO}stage3_{name}", f"{_ZERO}{name}"
-        return _DEFAULT_LIVE if settings.get(*keys) is None else settings.count(*keys) or 0
-
-    return min(limit("max_live_parameters"), limit("max_reuse_distance") // 2)
+    """Its prefetching runs ahead until this limit, whatever the reuse distance."""
+    keys = f"{_ZERO}stage3_max_live_parameters", f"{_ZERO}max_live_parameters"
+    return _DEFAULT_LIVE if settings.get(*keys) is None else settings.count(*keys) or 1

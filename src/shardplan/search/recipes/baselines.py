@@ -172,7 +172,7 @@ def _as_target_runs(problem: Problem, recipe: Recipe) -> Recipe:
     if recipe.dp_shard * recipe.cp == 1:
         changes |= {"zero_stage": target.zero_stages[0], "defer_reduction": False}
     if recipe.zero_stage < 3 or recipe.dp_shard == 1:
-        changes["live_parameters"] = 0
+        changes["live_parameters"] = None
     if recipe.tp == 1:
         changes["sequence_parallel"] = False
     if recipe.cp == 1 or recipe.cp_attention == "auto":
