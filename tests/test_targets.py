@@ -176,7 +176,8 @@ def test_public_settings_are_priced_or_refused_with_the_cause(name):
 def test_from_shows_the_changes_and_writes_the_settings_as_they_are(tmp_path, capsys):
     (tmp_path / "ds.json").write_text(
         '{"zero_optimization": {"stage": 3, "reduce_bucket_size": 1e6,}, // ours\n'
-        '"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": "auto"}, "steps_per_print": 5}'
+        '"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": "auto"},'
+        '"steps_per_print": 5}'
     )
     arguments = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "bf16": True}
     arguments["gradient_checkpointing"] = True

@@ -62,9 +62,8 @@ def one_process_losses(plan_file, folder):
 
 def compare(scratch, names):
     expected, passed = None, True
-    print(
-        "| case | sharded | loss error | estimated MiB | measured MiB | ratio |\n|---|---|--:|--:|--:|--:|"
-    )
+    print("| case | sharded | loss error | estimated MiB | measured MiB | ratio |")
+    print("|---|---|--:|--:|--:|--:|")
     for name in names:
         folder = scratch / name
         plan = make_plan(load_config(None, JOB + CASES[name]), Source(config="./"), lambda _: None)

@@ -140,14 +140,14 @@ class _Run:
             memory["gradients"] = _FP32 * self._whole
         self._spans[-1].memory["temporary"] = 0
         if not buffers.fp32_gradients:
-            self._bucket_gradients(has_master)
+            self._bucket_gradients()
         extra_s = self._step_on_host() if self._is_offloaded else 0.0
         if stage < 3 and not buffers.overlaps_gather and self._cost_model.backend.overlaps:
             self._spans[0].time_s += self._gather_s
             extra_s += self._gather_s
         return Restated(extra_s, state + _FP32 * self._own if self._is_offloaded else 0)
 
-    def _bucket_gradients(self, has_master: bool) -> None:
+    def _bucket_gradients(self) -> None:
         """As DeepSpeed holds them, in the compute dtype."""
         stage, (*passes, step) = self._zero_stage, self._spans
         bucket = bucket_size(self._config, self._graph)
@@ -168,7 +168,7 @@ class _Run:
         step.memory["gradients"] = self._item * (shard + bucket * (stage == 3))
         # The shard is flattened and then widened to fp32, in ZeRO-3 one sub-group at a time.
         at_once = min(shard, _SUB_GROUP) if stage == 3 else shard
-        copies = (_FP32 + self._item * (self._item != _FP32 and stage < 3)) * has_master
+        copies = _FP32 * (stage > 0) if self._item == _FP32 else _FP32 + self._item
         scratch = optimizer_temporaries(self._cost_model, [_FP32 * at_once])
         step.memory["temporary"] = copies * at_once + scratch
 
