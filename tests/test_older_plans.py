@@ -14,7 +14,6 @@ from report_plans import runner
 
 from shardplan.api.planning import trace_config
 from shardplan.config import load_config
-from shardplan.config.problems import leaves
 from shardplan.jobs.verify import verify
 from shardplan.models import ModelSource
 from shardplan.plan import dumps, read_plan
@@ -61,11 +60,19 @@ def edit(path, old, new):
     Path(path).write_text(text.replace(old, new))
 
 
+def without_new_fields(now, stored):
+    if isinstance(stored, dict):
+        return {key: without_new_fields(now[key], stored[key]) for key in stored}
+    if isinstance(stored, list):
+        return [without_new_fields(*pair) for pair in zip(now, stored, strict=True)]
+    return now
+
+
 @pytest.mark.parametrize("path", LARGE + SMALL, ids=stem)
 def test_a_plan_and_its_config_open_whole(path):
     plan = read_plan(path)
-    stored, again = (dict(leaves(json.loads(text))) for text in (path.read_text(), dumps(plan)))
-    assert {key: again[key] for key in stored} == stored
+    stored = json.loads(path.read_text())
+    assert without_new_fields(json.loads(dumps(plan)), stored) == stored
     assert (plan.graph.trace_version, plan.versions) == (1, {})
     loaded = load_config(path.parent / plan.source.config)
     assert all(is_among(key, loaded.given_keys) for key in given_keys(plan))

@@ -28,7 +28,7 @@ def beside_a_model(tmp_path, monkeypatch):
 
 
 def test_the_flags_answer_as_the_config_that_init_writes(capsys, tmp_path, monkeypatch):
-    flags = [*FLAGS, "--lora", "4", "--tokens", "1e9", "--masking", "padded"]
+    flags = [*FLAGS, "--lora", "4", "--tokens", "1B", "--masking", "padded"]
     flags += ["--set", "cluster.price_per_device_hour=2"]
     assert main(["plan", *flags, "-o", "plans/a.json"]) == 0
     plan, shown = read_plan("plans/a.json"), capsys.readouterr().out

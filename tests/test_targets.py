@@ -197,6 +197,11 @@ def test_from_shows_the_changes_and_writes_the_settings_as_they_are(tmp_path, ca
         ("--micro-batch-size 1 --tensor-model-parallel-size $TP", r"shell's \$TP has no one value"),
         ("if x; then\nTP=2\nelse\nTP=4\nfi\n--tensor-model-parallel-size ${TP}", "TP"),
         ("--micro-batch-size 1 --tensor-model-parallel-size 3", "tp 3 does not divide"),
+        ("TP=1\ncase $1 in\n70B) TP=2 ;;\nesac\n--tensor-model-parallel-size $TP", "TP"),
+        ("TP=1; [ -n x ] && TP=2\n--tensor-model-parallel-size $TP", "TP"),
+        ("--micro-batch-size $((2 * $RANKS))", "RANKS"),
+        ("--micro-batch-size 1 --deepspeed", "--deepspeed: only"),
+        ("./run_train.sh --job.config_file a.toml", "has no TOML"),
         ("lr = 3", "is not a DeepSpeed JSON"),
     ],
 )
@@ -208,11 +213,36 @@ def test_a_script_that_does_not_settle_a_value_is_refused(tmp_path, script, mess
 
 def test_a_script_is_read_as_people_write_it(tmp_path):
     (tmp_path / "run.sh").write_bytes(
-        b"# it's a comment --context-parallel-size 8\r\nexport TP=${TP:-2}\r\nHALF=4\r\n"
+        b"# it's a comment --context-parallel-size 8\r\nexport PP=1 TP=${TP:-2}; HALF=4\r\n"
         b'ARGS="--tensor-model-parallel-size $TP \\\r\n  --micro-batch-size=$((HALF / 2))"\r\n'
         b"MORE=(--global-batch-size 32 --pipeline-model-parallel-layout 'E(t|)*3ttt,L')\r\n"
-        b"torchrun pretrain_gpt.py $ARGS --pipeline_model_parallel_size 2 --bf16 ${MORE[@]}\r\n"
+        b"torchrun pretrain_gpt.py $ARGS --pipeline_model_parallel_size 2 ${MORE[@]} 2>&1\r\n"
     )
     config = their_job(tmp_path / "run.sh", None, JOB).as_set.config
     assert (config.recipe.tp, config.recipe.cp, config.recipe.stage_blocks) == (2, 1, [1, 1, 1, 3])
     assert (config.batch.global_size, config.batch.micro_batches) == (32, 8)
+
+
+def test_a_trainers_script_leads_to_the_file_that_it_names_and_a_set_wins(tmp_path):
+    (tmp_path / "big").mkdir()
+    for name, stage in (("ds.json", 1), ("big/ds.json", 3)):
+        (tmp_path / name).write_text(json.dumps({"zero_optimization": {"stage": stage}}))
+    script = tmp_path / "run.sh"
+    script.write_text(
+        "deepspeed a.py --deepspeed big/ds.json --per_device_train_batch_size 2 --bf16"
+    )
+    config = their_job(script, None, JOB).as_set.config
+    assert (config.recipe.zero_stage, config.batch.global_size) == (3, 16)
+    assert (
+        their_job(script, None, [*JOB, "recipe.zero_stage=2"]).as_set.config.recipe.zero_stage == 2
+    )
+    with refused("is for deepspeed"):
+        their_job(script, None, [*JOB, "train.target=shardplan"])
+
+
+def test_torchtitans_config_may_come_from_the_environment(tmp_path):
+    (tmp_path / "go.sh").write_text(
+        "CONFIG=llama3_debugmodel ./run_train.sh --compile.enable | tee"
+    )
+    config = their_job(tmp_path / "go.sh", None, JOB).as_set.config
+    assert (config.batch.seq_len, config.train.compile) == (2048, True)

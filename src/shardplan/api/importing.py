@@ -60,10 +60,18 @@ def their_job(file: Path, config: Path | None, overrides: list[str]) -> TheirJob
     job = {key: value for key, value in found.keys.items() if not key.startswith(_LAYOUT)}
     if found.keys.get("recipe.offload_optimizer"):
         job["search.offload_optimizer"] = True
+    # What the user has typed asks "what if", so it wins over the file.
+    typed = [each for each in overrides if each.startswith((*_LAYOUT, "train."))]
+    typed = [each for each in typed if not each.endswith("=")]
+    target = found.keys["train.target"]
+    if any(each.startswith("train.target") and str(target) not in each.lower() for each in typed):
+        raise InputError(f"{file} is for {target}. Leave out --target.")
+    as_set = load_config(config, [*base, *as_overrides(found.keys), *typed])
+    for_any_layout = [each for each in typed if each.startswith("train.")]
     return TheirJob(
-        load_config(config, [*base, *as_overrides(found.keys)]),
-        load_config(config, [*base, *as_overrides(job)]),
+        as_set,
+        load_config(config, [*base, *as_overrides(job), *for_any_layout]),
         found.assumed,
-        {table.path: table.unused() for table in found.tables if table.unused()},
+        {table.path: table.unused() for table in found.tables if table.has_any},
         found.shapes,
     )

@@ -64,6 +64,21 @@ def _listed(value: object) -> object:
     return value.split(",") if isinstance(value, str) else value
 
 
+def _parse_tokens(value: object) -> object:
+    """People write them as 1e9, 1B or 1.4T."""
+    if not isinstance(value, str):
+        return value
+    if not (
+        match := re.fullmatch(
+            r"\s*(\d[\d_]*|\d{1,3}(?:,\d{3})+)(\.\d+)?\s*([kmbt]?)\s*", value.lower()
+        )
+    ):
+        raise ValueError(f"expected a number of tokens, such as 1e9 or 1B, got {value!r}")
+    return float(match[1].replace(",", "") + (match[2] or "")) * 1000 ** " kmbt".index(
+        match[3] or " "
+    )
+
+
 def _in_a_list(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
@@ -175,7 +190,7 @@ class Batch(Section):
 class Train(Section):
     target: Annotated[TargetName, one_of(TargetName)] = "shardplan"
     """The trainer that will run the plan."""
-    tokens: Annotated[float, Field(gt=0)] | None = None
+    tokens: Annotated[float, BeforeValidator(_parse_tokens), Field(gt=0)] | None = None
     """Of the whole run, for its hours and its cost."""
     precision: Annotated[Precision, one_of(Precision)] = "bf16-mixed"
     """By default fp32 on a cpu cluster, and bf16-mixed on any other."""

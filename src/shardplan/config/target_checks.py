@@ -51,7 +51,7 @@ def check_target(config: "Config") -> None:
     for key_path, refused in is_beyond.items():
         if refused:
             raise KeyProblem(
-                key_path, f'{name} has no setting for this; remove it, or train.target = "{name}"'
+                key_path, f"{name} has no setting for this; remove it, or use another target"
             )
     if blocks and len(set(blocks)) > 1:
         raise KeyProblem(("search", "recompute_blocks"), f"{name} takes one number for all stages")

@@ -13,10 +13,11 @@ _WORTH_A_CHANGE = 1.005
 
 
 def caveats(assumed: Sequence[str], not_modelled: Mapping[Path, Sequence[str]]) -> RenderableType:
-    rows = [("Assumed", words) for words in assumed]
-    rows += [
-        ("Not modelled", f"{path.name}: {', '.join(keys)}") for path, keys in not_modelled.items()
-    ]
+    rows = [("Read", ", ".join(map(str, not_modelled)))]
+    rows += [("Assumed", words) for words in assumed]
+    for path, keys in not_modelled.items():
+        if keys:
+            rows.append(("Not modelled", f"{path.name}: {', '.join(keys)}"))
     return labelled(rows)
 
 
@@ -43,10 +44,11 @@ def suggestion(theirs: Plan | None, best: Plan) -> RenderableType:
 
 def _choices(plan: Plan) -> dict[str, object]:
     assert plan.trainer is not None
-    settings = plan.trainer.settings
-    samples = plan.config.batch.global_size // settings.recipe.data_ranks // plan.micro_batches
+    settings, recipe = plan.trainer.settings, plan.trainer.settings.recipe
+    samples = plan.config.batch.global_size // recipe.data_ranks // plan.micro_batches
     return {
-        **settings.recipe.model_dump(exclude={"bucket_size", "live_parameters"}),
+        **recipe.model_dump(exclude={"bucket_size", "live_parameters"}),
+        "zero_stage": recipe.zero_stage if recipe.dp_shard * recipe.cp > 1 else 0,
         "micro-batch size": samples,
         "micro-batches": plan.micro_batches,
         "recompute": settings.recompute,

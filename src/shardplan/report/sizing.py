@@ -37,6 +37,8 @@ def sizing_screen(rows: Sequence[Row], fewest: Mapping[str, int | None]) -> Rend
     def cells(row: Row) -> list[Cell]:
         figures = [Figure(row[k], words(row[k])) if row[k] else "" for k, words in shown.values()]
         mesh = "×".join(map(str, row["mesh"])) if row["fits"] else "does not fit"
+        if row["peak_memory_bytes"] is None:
+            mesh = "cannot share out the batch"
         return [row["device"], *figures, mesh]
 
     lines = [

@@ -72,6 +72,8 @@ def read(settings: Table, launcher: Table, arguments: Table, found: Imported) ->
         raise (settings if settings.has_table(_ZERO[:-1]) else launcher).error("offload", problem)
     settings.get(f"{_ZERO}offload_optimizer.pin_memory", "gradient_clipping")
     stage = settings.count(f"{_ZERO}stage") or launcher.count("deepspeed_config.zero_stage") or 0
+    if settings.has(f"{_ZERO}stage") and settings.get(f"{_ZERO}stage") is None and not stage:
+        raise settings.error(f"{_ZERO}stage", "nothing here says what it will be; write 0 to 3")
     if stage > 3:
         raise settings.error(f"{_ZERO}stage", f"expected 0 to 3, got {stage}")
     found.set_recipe(
@@ -84,6 +86,8 @@ def read(settings: Table, launcher: Table, arguments: Table, found: Imported) ->
         live_parameters=_live_parameters(settings) if stage == 3 else None,
     )
     bf16 = settings.switch("bf16.enabled", "bfloat16.enabled")
+    if bf16 is False and settings.has("fp16.enabled") and settings.get("fp16.enabled") is None:
+        bf16 = None  # The script may still ask for fp16.
     if settings.switch("fp16.enabled"):
         found.set_precision(None, fp16=True)
     else:

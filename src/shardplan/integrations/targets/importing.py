@@ -1,6 +1,7 @@
 """`--from`: tells which trainer a file is for, and reads it into the keys of a config."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,60 +14,70 @@ from shardplan.errors import InputError
 from shardplan.files import read_text
 from shardplan.integrations.targets import deepspeed, megatron, torchtitan, transformers
 from shardplan.integrations.targets.reading import Imported, Table
-from shardplan.integrations.targets.shell import read_flags
+from shardplan.integrations.targets.shell import flags_of, read_flags
 from shardplan.integrations.targets.trainer_arguments import FILE
 
 _DEEPSPEED_KEYS = "zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"
-_TORCHTITAN = re.compile(r"--(parallelism|training)\.\w|--module\b.*--config\b", re.DOTALL)
+_TORCHTITAN = re.compile(
+    r"--(parallelism|training)\.\w|--module\b.*--config\b|run_train.sh", re.DOTALL
+)
 _MEGATRON = re.compile(r"--(micro-batch-size|(tensor|pipeline)-model-parallel-size)\b")
+_TRAINER = re.compile(r"--(per.device.train.batch.size|deepspeed|fsdp|config_file)\b")
 
 
 def import_settings(path: Path, found: Imported) -> None:
     text = _text(path)
-    if text.lstrip().startswith("{") or path.suffix in (".json", ".yaml", ".yml"):
-        _read_trainer_files(path, found)
+    is_yaml = path.suffix in (".yaml", ".yml") or re.search(r"(?m)^distributed_type\s*:", text)
+    if is_yaml or path.suffix == ".json" or text.lstrip().startswith("{"):
+        _read_trainer_files(path, _document(path), found)
     elif _TORCHTITAN.search(text) or _MEGATRON.search(text):
         found.tables.append(flags := read_flags(path, text))
+        _compare_launcher(flags, found)
         (torchtitan if _TORCHTITAN.search(text) else megatron).read(flags, found)
-    elif re.search(r"(?m)^distributed_type\s*:", text):
-        _read_trainer_files(path, found)
+    elif path.name == "launch.sh" and "shardplan emit" in text:
+        import_settings(path.with_name(FILE if FILE in text else "args.txt"), found)
+    elif _TRAINER.search(text):
+        _compare_launcher(read_flags(path, text), found)
+        flags_given = flags_of(text).items()
+        _read_trainer_files(path, {k[2:].replace("-", "_"): v for k, v in flags_given}, found)
     else:
         raise _unknown(path)
+
+
+def _compare_launcher(flags: Table, found: Imported) -> None:
+    """These are often left to the environment, and then nothing can be compared."""
+    with suppress(InputError):
+        each, nodes = flags.count("--nproc-per-node"), flags.count("--nnodes") or 1
+        if each and each * nodes != found.devices:
+            found.assumed.append(
+                f"it launches {each * nodes} ranks, and is priced on the cluster's {found.devices}"
+            )
 
 
 def _unknown(path: Path) -> InputError:
     return InputError(
-        f"{path} is not a DeepSpeed JSON, an Accelerate YAML, a {FILE}, or a file of Megatron's or "
-        "torchtitan 0.3's flags. Name the file that sets your parallelism."
+        f"{path} is not a DeepSpeed JSON, an Accelerate YAML, a {FILE}, or flags for Megatron, "
+        "torchtitan 0.3 or the Trainer. Name the file that sets your parallelism."
     )
 
 
-def _read_trainer_files(path: Path, found: Imported) -> None:
+def _read_trainer_files(path: Path, document: dict[str, Any], found: Imported) -> None:
     """A job's settings are spread over up to three files, and any of them leads to the others."""
-    document = _document(path)
-    tables = dict.fromkeys(("launcher", "settings", "arguments"), Table(path, {}))
+    launcher = settings = arguments = Table(path, {})
     if "distributed_type" in document:
-        role = "launcher"
+        launcher, arguments = Table(path, document), _arguments_in(path.with_name(FILE))
     elif document.keys() & _DEEPSPEED_KEYS:
-        role = "settings"
-    elif document.keys() & {"per_device_train_batch_size", "fsdp", "deepspeed"}:
-        role = "arguments"
+        settings, arguments = Table(path, document), _arguments_in(path.with_name(FILE))
+    elif document.keys() & {"per_device_train_batch_size", "fsdp", "deepspeed", "config_file"}:
+        arguments = _as_arguments(path, document)
+        if name := arguments.get("config_file"):
+            launcher = _named_table(name, path)
+        elif path.name == FILE and path.with_name("accelerate.yaml").is_file():
+            launcher = _named_table("accelerate.yaml", path)
     else:
         raise _unknown(path)
-    tables[role] = Table(path, document)
-    beside = {"arguments": path.with_name(FILE)}
-    if role == "arguments":
-        beside = {"launcher": path.with_name("accelerate.yaml")}
-    for other, file in beside.items():
-        if file.is_file():
-            tables[other] = Table(file, _document(file))
-    launcher, settings, arguments = tables.values()
-    named = launcher.get("deepspeed_config.deepspeed_config_file") or arguments.get("deepspeed")
-    if arguments.has_table("deepspeed") and role != "settings":
-        settings = Table(arguments.path, _document(arguments.path)["deepspeed"])
-    elif named and role != "settings":
-        file = _find(str(named), path)
-        settings = Table(file, _document(file))
+    if not settings.unused():
+        settings = _deepspeed_settings(launcher, arguments, found)
     found.tables += [launcher, settings, arguments]
     if settings.unused() or launcher.word("distributed_type") == "deepspeed":
         deepspeed.read(settings, launcher, arguments, found)
@@ -74,17 +85,47 @@ def _read_trainer_files(path: Path, found: Imported) -> None:
         transformers.read(launcher, arguments, found)
 
 
-def _find(name: str, beside: Path) -> Path:
-    for file in (beside.with_name(Path(name).name or "."), beside.parent / name, Path(name)):
+def _arguments_in(file: Path) -> Table:
+    return _as_arguments(file, _document(file) if file.is_file() else {})
+
+
+def _as_arguments(path: Path, document: dict[str, Any]) -> Table:
+    if isinstance(name := document.get("fsdp_config"), str):
+        document = document | {"fsdp_config": _document(_find(name, path))}
+    return Table(path, document)
+
+
+def _deepspeed_settings(launcher: Table, arguments: Table, found: Imported) -> Table:
+    if name := launcher.get("deepspeed_config.deepspeed_config_file"):
+        return _named_table(name, launcher.path)
+    if arguments.has_table("deepspeed"):
+        settings = Table(arguments.path, _document(arguments.path)["deepspeed"])
+    elif name := arguments.get("deepspeed"):
+        settings = _named_table(name, arguments.path)
+    else:
+        return Table(arguments.path, {})
+    if launcher.has("distributed_type"):
+        found.assumed.append(
+            f"the DeepSpeed settings that {arguments.path.name} gives win over {launcher.path.name}"
+        )
+    return settings
+
+
+def _named_table(name: object, named_in: Path) -> Table:
+    file = _find(str(name), named_in)
+    return Table(file, _document(file))
+
+
+def _find(name: str, named_in: Path) -> Path:
+    """The path may be from that file's folder, from the working folder, or from another machine."""
+    for file in (named_in.parent / name, Path(name), named_in.parent / Path(name).name):
         if file.is_file():
             return file
-    raise InputError(
-        f"{beside} names the DeepSpeed file {name}, which is not here. Pass that file."
-    )
+    raise InputError(f"{named_in} names {name}, which is not here. Put it beside that file.")
 
 
 def _text(path: Path) -> str:
-    return read_text(path, "settings file", MAX_CONFIG_BYTES)
+    return read_text(path, "settings", MAX_CONFIG_BYTES)
 
 
 def _document(path: Path) -> dict[str, Any]:
@@ -120,6 +161,11 @@ def settle_batch(found: Imported, given: int | None) -> None:
         raise InputError(
             f"A batch of {total} is no multiple of {size} samples x {ranks} data ranks. Give the "
             "batch and the cluster that these settings run with."
+        )
+    if steps and total % (steps * ranks):
+        raise InputError(
+            f"A batch of {total} is no multiple of {steps} accumulation steps x {ranks} data "
+            "ranks. Give the batch and the cluster that these settings run with."
         )
     if count := (total // (size * ranks) if size else steps):
         found.keys["batch.micro_batches"] = count

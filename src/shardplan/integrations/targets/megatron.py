@@ -122,10 +122,15 @@ def read(flags: Table, found: Imported) -> None:
         "--use-torch-fsdp2",
         "--use-custom-fsdp",
         "--optimizer-cpu-offload",
+        "--deepspeed",
     ):
         if flags.has(flag):
             raise flags.error(flag, "only the distributed optimizer on the device is modelled")
-    for field, flag in _SHAPES.items():
+    width = "--moe-ffn-hidden-size" if flags.has("--moe-ffn-hidden-size") else "--ffn-hidden-size"
+    others = {"mlp": width, "experts": "--num-experts", "experts_per_token": "--moe-router-topk"}
+    if flags.present("--group-query-attention"):
+        others["key_heads"] = "--num-query-groups"
+    for field, flag in (_SHAPES | others).items():
         if size := flags.count(flag):
             found.shapes[field] = flag, size
     degrees = {degree: flags.count(flag) or 1 for degree, flag in _DEGREES.items()}
@@ -162,6 +167,8 @@ def read(flags: Table, found: Imported) -> None:
 
 def _read_recomputation(flags: Table, found: Imported) -> None:
     granularity = flags.word("--recompute-granularity")
+    if flags.present("--checkpoint-activations"):
+        granularity = "full"
     found.keys["search.recompute"] = "full" if granularity == "full" else "none"
     if granularity == "selective" or flags.present("--recompute-activations"):
         found.assumed.append("selective recomputation saves nothing beside fused attention")

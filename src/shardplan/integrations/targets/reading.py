@@ -66,6 +66,10 @@ class Table:
     def has(self, key: str) -> bool:
         return key in self._values
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._values)
+
     def has_table(self, name: str) -> bool:
         return any(key.startswith(f"{name}.") for key in self._values)
 

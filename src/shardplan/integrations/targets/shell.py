@@ -10,12 +10,11 @@ from typing import Any
 from shardplan.integrations.targets.reading import Table, Unresolved
 
 _COMMENT = re.compile(r"(?m)(^|[ \t])#.*")
-_ASSIGNMENT = re.compile(
-    r"""\s*(?:export\s+|local\s+)?(\w+)=("[^"]*"|'[^']*'|\$\(.*\)|[^\s;("']*)[\s;]*"""
-)
+_ASSIGNMENT = re.compile(r"""(?<![\w$./{-])(\w+)=("[^"]*"|'[^']*'|\$\(.*\)|[^\s("']*(?![("']))""")
+_REDIRECTION = re.compile(r"\d?[<>]|[|&]+$")
 _VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?[-=]([^{}]*))?\}|(\w+))")
-_ARITHMETIC = re.compile(r"\$\(\(([\w\s+*/()-]{1,200}?)\)\)(?!\))")
-_BRANCH = re.compile(r"(?m)^\s*(if|case)\b")
+_ARITHMETIC = re.compile(r"\$\(\(([\w\s$+*/()-]{1,200}?)\)\)(?!\))")
+_BRANCH = re.compile(r"(?m)(^|;)\s*(if|case)\b|(&&|\|\|)\s*\w+=")
 # A quoted string with spaces is a list of flags, so its quotes are passed over.
 _WORD = re.compile(r"""(?:'[^'\s]*'|"[^"\s]*"|[^\s"'])+""")
 _ARRAY_START = re.compile(r"^\w+\+?=\(?")
@@ -29,14 +28,18 @@ _LONGEST_VALUE = 10_000
 
 
 def read_flags(path: Path, text: str) -> Table:
+    return Table(path, flags_of(text))
+
+
+def flags_of(text: str) -> dict[str, Any]:
     """Keys are the flags with `-` for `_`. A flag without a value is True."""
     text = _COMMENT.sub("", text)
     has_branches = bool(_BRANCH.search(text))
     variables: dict[str, str | None] = {}
     flags: dict[str, Any] = {}
-    for line in re.sub(r"\\[ \t]*\n", " ", text).splitlines():
+    for line in re.split(r"[\n;]", re.sub(r"\\[ \t]*\n", " ", text)):
         line = _expanded(line, variables)
-        if assignment := _ASSIGNMENT.fullmatch(line):
+        for assignment in _ASSIGNMENT.finditer(line):
             name, value = assignment[1], assignment[2].strip("\"'")
             is_ambiguous = has_branches and variables.get(name, value) != value
             is_flags = "--" in value or len(value) > _LONGEST_VALUE
@@ -45,7 +48,11 @@ def read_flags(path: Path, text: str) -> Table:
             if has_branches and flags.get(flag, found) != found:
                 found = Unresolved("it has several values, and the script chooses among them")
             flags[flag] = found
-    return Table(path, flags)
+    # torchtitan's run_train.sh takes these two from the environment.
+    for name in ("MODULE", "CONFIG"):
+        if variables.get(name) and "run_train.sh" in text:
+            flags.setdefault(f"--{name.lower()}", variables[name])
+    return flags
 
 
 def _expanded(line: str, variables: dict[str, str | None]) -> str:
@@ -58,7 +65,7 @@ def _expanded(line: str, variables: dict[str, str | None]) -> str:
         try:
             return str(_value(ast.parse(match[1].strip(), mode="eval").body, variables))
         except (SyntaxError, ValueError, LookupError, TypeError, ZeroDivisionError):
-            return "$" + "".join(match[1].split())
+            return "$((" + "".join(match[1].split()) + "))"
 
     return _ARITHMETIC.sub(arithmetic, _VARIABLE.sub(variable, line))
 
@@ -83,6 +90,8 @@ def _flags_in(line: str) -> Iterator[tuple[str, Any]]:
             groups.append(word.split("=", 1))
         elif subcommand := re.fullmatch(r"(activation[-_]checkpoint):([\w-]+)", word):
             groups.append([subcommand[1], subcommand[2]])
+        elif _REDIRECTION.match(word):
+            break
         elif word:
             groups[-1].append(word)
     for flag, *values in groups[1:]:

@@ -171,11 +171,11 @@ def read(flags: Table, found: Imported) -> None:
     if base:
         found.shapes["parameters"] = "the parameter count of --config", base.parameters
     else:
-        base = Flavor("", "", 0, 0)
+        base = Flavor("", "", 0, 0, batch=(0, 0))
         if name != "planned":
-            found.assumed.append(
-                "--config is not one of torchtitan's own, so its defaults are used"
-            )
+            found.assumed.append("its --config is unknown here, so torchtitan's defaults stand in")
+    if flags.has("--job.config-file"):
+        raise flags.error("--job.config_file", "torchtitan 0.3 has no TOML; pass its keys as flags")
     if _switch(flags, "training.enable-cpu-offload"):
         raise flags.error("--training.enable_cpu_offload", "offloaded parameters are not modelled")
     _read_degrees(flags, found, dict(base.others))
@@ -189,8 +189,12 @@ def read(flags: Table, found: Imported) -> None:
     if policy not in ("none", "selective", "full"):
         raise flags.error("activation-checkpoint", f"{policy} is not modelled")
     found.keys["search.recompute"] = policy
-    found.keys["batch.seq_len"] = flags.count("--training.seq-len") or base.batch[1]
+    if length := flags.count("--training.seq-len") or base.batch[1]:
+        found.keys["batch.seq_len"] = length
     local = flags.count("--training.local-batch-size") or base.batch[0]
+    if not local:
+        found.global_size = flags.count("--training.global-batch-size")
+        return
     found.global_size = flags.count("--training.global-batch-size") or local * found.data_ranks
     found.micro_batch_size = local
     if found.keys["recipe.pp"] != 1:

@@ -1,5 +1,7 @@
 """The Trainer with FSDP2 or DDP, launched by Accelerate."""
 
+import re
+
 import yaml
 
 from shardplan.integrations.targets import trainer_arguments
@@ -7,6 +9,7 @@ from shardplan.integrations.targets.job import Job, json_text
 from shardplan.integrations.targets.reading import Imported, Table
 
 _SYNC_EACH = "accelerator_config.gradient_accumulation_kwargs.sync_each_batch"
+_STRATEGY = re.compile(r"^([1-5]|true|false|auto_wrap|)$|(full|no|hybrid)_shard|shard_grad_op")
 _DEGREE = "parallelism_config.parallelism_config_{}_size"
 
 
@@ -104,6 +107,8 @@ def _read_fsdp(launcher: Table, arguments: Table, found: Imported, legacy: str) 
         found.assumed.append("each block is priced as one FSDP unit, whatever the wrap policy")
     setting("state_dict_type")
     strategy = setting("reshard_after_forward", "sharding_strategy") or legacy
+    if not _STRATEGY.search(strategy):
+        raise launcher.error("fsdp_sharding_strategy", f"{strategy.upper()} is not one of FSDP's")
     replicas = launcher.count(_DEGREE.format("dp_replicate")) or 1
     if "hybrid" in strategy or strategy in ("4", "5"):
         replicas = found.config.cluster.nodes
