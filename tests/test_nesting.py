@@ -117,7 +117,7 @@ def test_a_host_link_never_slows_a_chain_and_speeds_some_up(cases):
 def activation_peak(plan):
     model, _, source = sharded(plan)
     trainer, batch = (
-        Trainer(model, plan, 0.01),
+        Trainer(model, 0.01),
         source.make_batch(plan.config.batch.global_size, None),
     )
     trainer.step(batch)

@@ -92,7 +92,7 @@ def run_gpipe(plan):
         error = max(each.error for each in differences(sharded_step(model, batch), expected))
         if not plan.config.cluster.is_cpu:
             return error, None
-        trainer = Trainer(model, plan, 1e-4)
+        trainer = Trainer(model, 1e-4)
         trainer.step(batch)
         return error, trainer.metered_step(batch)
 

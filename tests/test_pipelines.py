@@ -110,7 +110,7 @@ def test_a_tied_model_trains_clips_evaluates_and_resumes_with_and_without_stages
 def measured_peak(plan):
     model, _, source = sharded(plan)
     batch = source.make_batch(plan.config.batch.global_size, plan.config.batch.seq_len)
-    trainer = Trainer(model, plan, 1e-4)
+    trainer = Trainer(model, 1e-4)
     trainer.step(batch)
     return trainer.metered_step(batch)
 

@@ -17,7 +17,8 @@ def given_keys(plan: Plan) -> list[str]:
     if plan.source.given_keys is not None:
         return plan.source.given_keys
     defaults = dict(leaves(_first_defaults(plan.config.cluster)))
-    values = leaves(plan.config.model_dump(mode="json"))
+    # Keys that were added since are not in the plan's file, and so are unset.
+    values = leaves(plan.config.model_dump(mode="json", exclude_unset=True))
     return [format_key(key) for key, value in values if defaults.get(key) != value]
 
 

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardplan.config.units import format_bytes, format_seconds
+from shardplan.hf.peft_names import PEFT_PREFIX
 from shardplan.plan.model import Plan
 from shardplan.report import facts, figures
 from shardplan.report.layouts import modules_by_layout
@@ -28,7 +29,6 @@ def plan_summary(plan: Plan) -> RenderableType:
         labelled(facts.schedule(plan)),
         "",
         costs(plan),
-        "",
         labelled(facts.outcome(plan)),
     )
 
@@ -45,7 +45,11 @@ def costs(plan: Plan) -> RenderableType:
 
 
 def _layouts(plan: Plan) -> Table:
-    groups = modules_by_layout(plan)
+    # Every name in a PEFT model starts alike, and the screen has no room for that.
+    groups = {
+        words: [name.removeprefix(PEFT_PREFIX) for name in names]
+        for words, names in modules_by_layout(plan).items()
+    }
     shown = sorted(groups, key=lambda words: -len(groups[words]))[:MOST_LAYOUTS]
     lines = _share_lines({words: len(merge_siblings(groups[words])) for words in shown})
     rows: list[tuple[Cell, Cell]] = [
