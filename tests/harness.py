@@ -34,6 +34,11 @@ EVERYTHING = os.environ.get("ZOO") == "all"
 long = pytest.mark.skipif(not EVERYTHING, reason="`make zoo` runs it")
 
 
+def long_but(quick, cases):
+    """For `parametrize`: `make test` runs only the `quick` ones among `cases`."""
+    return [each if each in quick else pytest.param(each, marks=long) for each in cases]
+
+
 def on_mesh(name, mesh, global_size=8, **sections):
     """A zoo model's config for CPU ranks. With a recipe, `mesh` only gives their number.
 

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import sharded
+from harness import long, sharded
 from pool import on_ranks
 from training import (
     FSDP,
@@ -85,6 +85,7 @@ def _short_batches(plan):
         model.forward_backward(**{key: tensor[:0] for key, tensor in batch.items()})
 
 
+@long
 def test_a_last_batch_of_3_rows_or_of_1_matches():
     on_ranks(2, _short_text_batches, _in_two_micro_batches("llama-padded"))
     on_ranks(2, _short_batches, own_plan("Plain", batch={"micro_batches": 2}))

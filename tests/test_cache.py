@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import long
 from report_plans import runner
 
 from shardplan.trace import cache
@@ -61,6 +62,7 @@ def test_it_outlives_a_change_of_cluster_and_gives_the_same_plan(run):
     assert not is_warm(run, "--set=train.precision=fp32")
 
 
+@long
 def test_another_saved_config_or_library_ends_it(run):
     widen()
     assert not is_warm(run)
@@ -69,12 +71,14 @@ def test_another_saved_config_or_library_ends_it(run):
     assert not is_warm(run)
 
 
+@long
 def test_a_model_that_runs_the_users_code_is_traced_every_time(run):
     Path("cached_code.py").write_text("def wrap(model):\n    return model\n")
     for _ in range(2):
         assert not is_warm(run, "--set=model.transform=cached_code.py:wrap")
 
 
+@long
 def test_damage_is_rebuilt_and_an_unusable_folder_is_no_error(run, monkeypatch):
     (entry,) = Path("cache/shardplan").iterdir()
     good = entry.read_bytes()
@@ -86,6 +90,7 @@ def test_damage_is_rebuilt_and_an_unusable_folder_is_no_error(run, monkeypatch):
     assert not is_warm(run)
 
 
+@long
 def test_check_is_not_fooled_by_a_stale_entry_and_replaces_it(run, monkeypatch):
     """A config on the hub can change with no sign on this machine."""
     monkeypatch.setattr(cache, "_saved_config", lambda *_: None)
@@ -97,6 +102,7 @@ def test_check_is_not_fooled_by_a_stale_entry_and_replaces_it(run, monkeypatch):
     assert width() > before
 
 
+@long
 def test_a_warm_plan_loads_no_torch(run):
     code = "import sys; from shardplan.cli.main import main; main(); print('torch' in sys.modules)"
     for _ in range(2):
@@ -104,6 +110,7 @@ def test_a_warm_plan_loads_no_torch(run):
     assert done.stdout.split()[-1] == "False"
 
 
+@long
 def test_size_finds_the_fewest_nodes_and_agrees_with_plan(run):
     limit = "--set=cluster.memory_limit=30 MiB"
     asked = "size", "net.toml", limit, "--nodes=1..2,4", "--device=a100-40gb,h200"

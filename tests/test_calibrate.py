@@ -47,6 +47,7 @@ def run_ranks(folder: Path, ranks: int, per_node: int) -> list[str]:
     return outputs
 
 
+@long
 @pytest.mark.parametrize(("nodes", "per_node"), [(1, 1), pytest.param(2, 2, marks=long)])
 def test_rank_zero_describes_the_links_that_exist(
     tmp_path: Path, nodes: int, per_node: int

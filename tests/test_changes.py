@@ -174,6 +174,7 @@ def _anneals_through_math(plan):
     assert len(kept) == 2
 
 
+@long
 def test_a_number_that_python_itself_needs_is_right_and_keeps_few_traces():
     on_ranks(2, _anneals_through_math, changing_plan())
 

@@ -56,6 +56,7 @@ def on_two_nodes(plan, *arguments):
         return list(threads.map(node, [0, 1]))
 
 
+@long
 def test_two_nodes_follow_the_unsharded_loss_curve(plan, tmp_path):
     log = tmp_path / "log.jsonl"
     first, second = on_two_nodes(plan, "--steps", "4", "--lr", "0.01", "--seed", "3", "--log", log)
@@ -75,12 +76,14 @@ def test_two_nodes_follow_the_unsharded_loss_curve(plan, tmp_path):
     assert losses == pytest.approx(expected, rel=1e-4)
 
 
+@long
 def test_a_failure_on_one_node_ends_the_other(plan, script):
     ends = on_two_nodes(plan, "--", script("sys.exit(9) if rank else time.sleep(600)"))
     assert [end.returncode for end in ends] == [9, 9]
     assert all("Rank 1 exited with status 9" in end.stderr for end in ends)
 
 
+@long
 def test_verify_passes_and_reports_json(run, plan):
     status, stdout, stderr = run("verify", plan, "--format", "json")
     assert status == 0, stderr
@@ -90,6 +93,7 @@ def test_verify_passes_and_reports_json(run, plan):
     assert report["peak_memory_bytes"]["measured"] > 0
 
 
+@long
 def test_a_stale_plan_is_one_message_and_4(run, tmp_path):
     status, _, stderr = run("apply", saved(with_width(usual_plan(), 8), tmp_path))
     assert status == 4
@@ -126,6 +130,7 @@ def test_one_ranks_end_is_the_jobs(run, plan, script, ending, status, message):
     assert "runpy" not in stderr
 
 
+@long
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_stopping_the_launcher_leaves_no_rank(plan, script, stop, status):
     waits = script("sys.stdout.write(f'{os.getpid()}\\n')\ntime.sleep(600)")

@@ -9,7 +9,16 @@ from functools import cache
 import emulated_cuda
 import pytest
 import torch
-from harness import EVERYTHING, assert_match, long, on_mesh, plan_for, problem_for, sharded
+from harness import (
+    EVERYTHING,
+    assert_match,
+    long,
+    long_but,
+    on_mesh,
+    plan_for,
+    problem_for,
+    sharded,
+)
 from pool import REAL_GPU, gpus, on_ranks
 from test_pipelines import own_rows, staged
 from zoo import ENTRIES
@@ -103,7 +112,14 @@ def train_through_a_checkpoint(plan, folder):
     return found, expected
 
 
-@pytest.mark.parametrize("kind", PLANS)
+QUICK = [
+    kind
+    for kind in PLANS
+    if kind not in ("hsdp", "interleaved", "activation offload", "context by gathers")
+]
+
+
+@pytest.mark.parametrize("kind", PLANS if REAL_GPU else long_but(QUICK, PLANS))
 def test_training_matches_through_a_save_and_a_load(kind, tmp_path):
     plan = PLANS[kind]()
     assert_match(plan)
@@ -126,6 +142,7 @@ def test_zoo(name):
     assert_match(*(plan_for(for_gpus(config), seed) for seed, config in enumerate(configs)))
 
 
+@long
 def test_random_plans():
     config = for_gpus(on_mesh("llama", (2, 2)))
     assert_match(*(plan_for(config, seed) for seed in range(10 if EVERYTHING else 1)))

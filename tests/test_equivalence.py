@@ -34,6 +34,7 @@ CASES = [
 ]
 
 
+@long
 @pytest.mark.parametrize(("name", "mesh"), CASES)
 def test_solved_recomputing_and_offloading_plans(name, mesh):
     recomputing = plan_for(on_mesh(name, mesh, search={"recompute": "full"}))

@@ -13,6 +13,7 @@ from zoo import zoo_config
 from shardplan.search.planner import write_down
 
 
+@long
 @pytest.mark.parametrize(
     "name",
     ["unet", "convnext", "llama-lora", *(pytest.param(n, marks=long) for n in ("gpt2", "swin"))],
@@ -33,6 +34,7 @@ def test_recomputation_saves_what_the_plan_says():
     assert peaks["recomputing"] < 0.6 * peaks["data"]
 
 
+@long
 def test_the_gradient_that_waits_for_a_checkpoint_to_run_again_is_counted():
     # With dropout, attention on a CPU needs more in forward than in backward.
     args = {"num_hidden_layers": 3, "attention_dropout": 0.1, "max_position_embeddings": 128}

@@ -5,6 +5,7 @@ from browser import CHROMIUM, open_tab
 from report_plans import DOWN, NORM, UP, make_plan
 
 from shardplan.plan import read_plan
+from shardplan.plan.model import Memory
 from shardplan.report.explain.page import explain_page
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
@@ -34,7 +35,7 @@ def each(tab, selector, expression):
 def test_pages_load_nothing_else_and_log_nothing(tab, show):
     for plan in [make_plan(), *map(read_plan, COMMITTED_PLANS)]:
         show(plan)
-        assert len(each(tab, "#step polygon", "0")) == 6
+        assert len(each(tab, "#step polygon", "0")) == len(Memory.model_fields)
         assert tab.console() == []
         assert len(tab.heard("Network.requestWillBeSent")) == 1
 

@@ -95,6 +95,7 @@ def _trains_and_resumes(plan, folder):
     shardplan.save(folder / "second", model)
 
 
+@long
 def test_the_sources_settings_and_tokenizer_reach_the_export_through_a_resumed_run(tmp_path):
     model, tokenizer = tiny(), word_tokenizer("a", "b")
     model.generation_config = hf.GenerationConfig(eos_token_id=[2, 9], do_sample=True, top_p=0.9)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fine_tuning import LORA, RECIPES, model_for
+from harness import long, long_but
 from memory_accuracy import measured_peak
 from pool import gpus, on_ranks
 from training import (
@@ -75,7 +76,7 @@ def _trains(plan, folder, resume):
     )
 
 
-@pytest.mark.parametrize("frozen", ["bf16", "nf4"])
+@pytest.mark.parametrize("frozen", long_but(["nf4"], ["bf16", "nf4"]))
 def test_it_is_the_same_rounded_model_under_every_plan_and_its_export_opens(tmp_path, frozen):
     from peft import PeftModel
 
@@ -140,6 +141,7 @@ def _with_own_adapters(plan, path):
         shardplan.apply(adapted(r=2), path)
 
 
+@long
 def test_a_scripts_own_adapters_may_have_any_alpha_that_the_plan_leaves_open(tmp_path):
     write_plan(plan := frozen_plan(None, RECIPES["data"]), tmp_path / "plan.json")
     on_ranks(2, _with_own_adapters, plan, tmp_path / "plan.json")
@@ -155,6 +157,7 @@ def test_qlora_in_bf16_on_cuda_ranks():
         assert all(on_ranks(2, _verified, frozen_plan("nf4", RECIPES["data"], **on_gpus)))
 
 
+@long
 def test_memory_falls_with_the_format_and_is_as_estimated():
     wide = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
     plans = [frozen_plan(each, {"dp_shard": 2}, wide) for each in ("fp32", "bf16", "nf4")]

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fine_tuning import LORA, RECIPES, TWO_LAYERS
-from harness import sharded
+from harness import long_but, sharded
 from pool import on_ranks
 from training import assert_close, assert_equal, batch_for, own_rows, refused, zoo_plan
 
@@ -37,7 +37,7 @@ def _generates(plan):
     assert_close(loss, reference.train()(**batch).loss)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", long_but(["pipeline"], RECIPES))
 def test_each_rank_gets_the_tokens_for_its_own_prompts(recipe):
     lora = LORA if recipe == "tensor" else None
     options = {"model": {"lora": lora}, "batch": {"micro_batches": 2}}

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import on_mesh, plan_for, problem_for, sharded
+from harness import long, on_mesh, plan_for, problem_for, sharded
 from job_plans import saved
 from pool import gpus, on_ranks
 from test_cuda_path import recipe_plan
@@ -63,6 +63,7 @@ def groups_of_a_step(plan):
     return {axes for _, axes in calls}
 
 
+@long
 def test_the_groups_that_a_program_lists_are_those_that_it_uses():
     config = on_mesh("llama", (2, 2))
     for seed in range(2):

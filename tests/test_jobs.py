@@ -75,6 +75,7 @@ def failed_checks(plan, name=None, broken=None):
     return failed
 
 
+@long
 def test_verify_fails_when_a_collective_is_removed():
     assert "gradients" in failed_checks(
         usual_plan(), "reduce_scatter_own_last", _skipped_reduce_scatter
@@ -109,6 +110,7 @@ def test_verify_refuses_other_randomness():
     assert "randn" in message and "cannot be compared" in message
 
 
+@long
 @pytest.mark.parametrize("seed", [None, 1, 2])
 def test_a_dry_run_has_the_plans_collectives(capsys, tmp_path, seed):
     cluster = {"device": "h100-sxm", "nodes": 2, "devices_per_node": 2}

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import long
+from harness import long_but
 
 from shardplan.cli.main import main
 
@@ -53,16 +53,10 @@ def test_the_tutorial_trains_and_exports_a_model(after_tutorial):
     assert AutoModelForCausalLM.from_pretrained("exported")(tokens, labels=tokens).loss < 5
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "planning",
-        "ci",
-        "other-trainers",
-        "checkpoints",
-        *(pytest.param(p, marks=long) for p in ("launching", "trainers")),
-    ],
-)
+GUIDES = "planning", "ci", "other-trainers", "checkpoints", "launching", "trainers"
+
+
+@pytest.mark.parametrize("page", long_but(["ci", "other-trainers", "checkpoints"], GUIDES))
 def test_a_guides_commands_run(after_tutorial, page):
     follow(page)
 

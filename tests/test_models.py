@@ -103,6 +103,7 @@ def factory(tmp_path, monkeypatch):
     return make
 
 
+@long
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architecture_matches_eager(name):
     source = zoo_source(name)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from harness import factory_config, least_memory, plan_for, problem_for, sharded, with_limit
+from harness import factory_config, least_memory, long, plan_for, problem_for, sharded, with_limit
 from pool import on_ranks
 
 from shardplan.errors import InputError
@@ -133,6 +133,7 @@ def deep_chain(blocks, **search):
     )
 
 
+@long
 def test_a_deep_chain_trains_in_a_quarter_of_the_memory_of_full_recomputation():
     full_peak, state = on_ranks(1, activation_peak, plan_for(deep_chain(64, recompute="full")))[0]
     limit = state + (full_peak - state) // 4

@@ -6,6 +6,7 @@ import tomllib
 
 import pytest
 import torch
+from harness import long
 from pool import on_ranks
 from training import refused
 
@@ -67,6 +68,7 @@ def test_a_cluster_that_is_unclear_is_refused(text):
         cluster_keys(text)
 
 
+@long
 def test_pasting_a_baselines_set_gives_that_baseline(capsys):
     flags = [*FLAGS, "--set", "cluster.memory_limit=3.3 MB", "--set", "search.pipeline_stages=auto"]
     flags += ["--set", "batch.micro_batches=2"]

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import plan_for
+from harness import long, plan_for
 from job_plans import saved
 from pool import Pool
 from test_cuda_path import for_gpus
@@ -19,6 +19,7 @@ def plan_on_16(name="llama", gpus=False, **recipe):
     return plan_for(for_gpus(config) if gpus else config)
 
 
+@long
 @pytest.mark.parametrize(
     "recipe",
     [{"dp_shard": 8, "tp": 2}, {"dp_shard": 4, "pp": 4}, {"dp_shard": 4, "cp": 2, "pp": 2}],
@@ -36,6 +37,7 @@ def test_the_peak_of_one_of_16_cpu_ranks_is_within_5_percent(recipe, tmp_path, c
     assert report["notes"] == []
 
 
+@long
 def test_an_edited_plan_with_experts_runs_and_is_priced_again(tmp_path, capsys):
     edited = plan_on_16("mixtral", dp_shard=16, ep=2).model_copy(update={"micro_batches": 2})
     path = saved(edited, tmp_path)
@@ -55,6 +57,7 @@ def report_on_a_gpu(path):
     return one_rank(read_plan(path), path, 1, lambda _: None)
 
 
+@long
 def test_a_plan_for_gpus_runs_on_one_or_says_what_is_missing(tmp_path):
     plan = plan_on_16(gpus=True, dp_shard=4, tp=2, pp=2)
     path, pool = saved(plan, tmp_path), Pool(1, on_gpus=True)

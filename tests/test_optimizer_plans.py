@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import on_mesh, plan_for, sharded, with_limit
+from harness import long, on_mesh, plan_for, sharded, with_limit
 from pool import on_ranks
 from training import assert_close, batch_for, own_rows, source_of, tensors_of, zoo_plan
 
@@ -39,6 +39,7 @@ def _peak(plan):
     return verify(plan, source_of(plan))["peak_memory_bytes"]
 
 
+@long
 @pytest.mark.parametrize("optimizer", ["adamw-fused", "muon"])
 def test_the_peak_is_as_estimated(optimizer, request):
     plan = zoo_plan("llama", {"dp_shard": 2}, WIDE, train={"optimizer": optimizer})
@@ -47,6 +48,7 @@ def test_the_peak_is_as_estimated(optimizer, request):
         assert 0.98 <= peak["estimated"] / peak["measured"] <= 1.05
 
 
+@long
 def test_a_refusal_names_the_optimizer_that_would_fit():
     def config(optimizer):
         sections = {"cluster": {"device": "h100"}, "train": {"optimizer": optimizer}}

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from harness import sharded
+from harness import long, sharded
 from pool import on_ranks
 from torch import nn, optim
 from training import (
@@ -138,6 +138,7 @@ def test_clipping_uses_the_global_norm_over_sharded_and_replicated_weights():
     on_ranks(2, _clips, own_plan("Plain"))
 
 
+@long
 def test_the_norm_read_as_a_float_is_global_on_a_2x2_mesh():
     on_ranks(4, _clips, zoo_plan("llama", BOTH, ONE_LAYER))
 
@@ -290,6 +291,7 @@ def _refuses_wrappers(plan, folder):
     assert_step_matches(model, reference, batch)
 
 
+@long
 @pytest.mark.parametrize("name", ["llama", "llama-lora"])
 def test_wrappers_and_whole_model_methods_are_refused_with_the_fix(name, tmp_path):
     on_ranks(2, _refuses_wrappers, zoo_plan(name, args=ONE_LAYER), tmp_path)

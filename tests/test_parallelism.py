@@ -78,6 +78,7 @@ def _any_length(plan):
         assert_step_matches(model, reference, batch_for(source, length=length))
 
 
+@long
 def test_gathered_keys_with_lengths_that_leave_a_rank_no_query():
     on_ranks(4, _any_length, *recipes("llama", TWO_LAYERS, {"cp": 4, **GATHER}))
 

@@ -1,7 +1,7 @@
 """Planning pipeline stages: the search, the cuts and the refusals."""
 
 import pytest
-from harness import factory_config, plan_for, problem_for, with_limit
+from harness import factory_config, long, plan_for, problem_for, with_limit
 from zoo import DIRECTORY
 
 from shardplan.errors import InputError
@@ -65,6 +65,7 @@ def test_degrees_that_do_not_suit_are_refused(sections, message):
         plan_for(wide_chain(**sections))
 
 
+@long
 @pytest.mark.parametrize("seed", range(3))
 def test_dry_runs_and_repricing_agree_with_stages_and_offloaded_state(seed):
     search = {"mesh": None, "pipeline_stages": 2, "offload_optimizer": True}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from unittest import mock
 
 import pytest
-from harness import plan_for, problem_for, sharded
+from harness import long, plan_for, problem_for, sharded
 from pool import gpus, on_ranks
 from test_pipelines import staged
 
@@ -114,6 +114,7 @@ def test_a_new_schedule_is_checked_simulated_and_run():
     assert peaks == pytest.approx([stage.peak.peak for stage in new.simulation.stages], rel=0.05)
 
 
+@long
 def test_a_new_schedule_keeps_nccls_order():
     config = staged("llama", 2, recipe={"pp": 2}, train={"precision": "fp32"})
     cluster = type(config.cluster).model_validate({"device": "h100", "devices_per_node": 2})

@@ -42,6 +42,7 @@ def test_recipes_match(name, ranks, recipe):
     assert_match(plan)
 
 
+@long
 def test_solved_and_random_plans_match():
     config = staged("gpt2", 4, search={"pipeline_stages": 2})
     assert_match(plan_for(config), *(plan_for(config, seed) for seed in range(2)))

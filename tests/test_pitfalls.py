@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import sharded
+from harness import long, sharded
 from pool import on_ranks
 from training import (
     FSDP,
@@ -82,6 +82,7 @@ def _routes_apart(plan):
     assert_step_matches(model, reference, {"input_ids": tokens, "labels": tokens})
 
 
+@long
 def test_mixtral_matches_however_it_routes_even_with_an_expert_to_each_rank():
     experts = {**ONE_LAYER, "num_local_experts": 2, "num_experts_per_tok": 1}
     on_ranks(2, _routes_apart, zoo_plan("mixtral", args=experts))
@@ -122,6 +123,7 @@ def _odd_vocabulary(plan):
     assert model(**batch).logits.shape[-1] == 11
 
 
+@long
 def test_a_vocabulary_of_11_split_two_ways_gives_padding_no_probability():
     plan = zoo_plan("llama", TENSOR_PARALLEL, {**ONE_LAYER, "vocab_size": 11})
     assert plan.parameters["lm_head.weight"].dims_mapping[0]
@@ -165,6 +167,7 @@ def _trains_adapters(plan):
         assert torch.equal(tensor, before[name]) == ("lora_" not in name)
 
 
+@long
 def test_frozen_layers_cut_no_gradient_off_from_adapters_in_recomputed_blocks():
     two, recomputed = {"num_hidden_layers": 2}, {"recompute": "full"}
     plan = zoo_plan("llama-lora", args=two, search=recomputed)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import long
 from report_plans import runner
 from test_diff_git import commit, git
 
@@ -168,6 +169,7 @@ def test_only_a_plan_is_overwritten_even_a_damaged_one(run):
         assert PLAN.read_text() == whole
 
 
+@long
 def test_the_same_inputs_give_the_same_bytes_on_any_core_count_and_hash_seed(run):
     layers = "nn.Sequential(*(nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256)) "
     layers += "for _ in range(4)))"

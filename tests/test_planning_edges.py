@@ -72,6 +72,7 @@ def test_linear_attention_over_less_than_a_chunk_gets_a_plan():
     assert 0 < plan.estimate.peak_memory_bytes < 2**24
 
 
+@long
 def test_under_lora_the_first_block_is_folded_with_the_rest():
     plan = plan_for(on_mesh("llama-lora", (2,), search={"recompute": "full"}))
     for table in (plan.graph.modules, plan.parameters, plan.alternatives):

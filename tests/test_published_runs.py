@@ -1,6 +1,7 @@
 """A few of the published runs. `benchmarks/published_runs.py` compares them all."""
 
 import pytest
+from harness import long
 from published_configs import config_of, read_runs
 from published_runs import priced, trace_of
 
@@ -16,6 +17,7 @@ def test_every_run_is_a_valid_config():
     assert all(config_of(run).cluster.devices == int(run["gpus"]) for run in RUNS.values())
 
 
+@long
 @pytest.mark.parametrize(
     "name",
     [

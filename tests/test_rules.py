@@ -21,6 +21,7 @@ from shardplan.trace.tracer import trace
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@long
 def test_own_samples_match_on_every_strategy():
     sweep = Sweep()
     add_own_samples(sweep)
@@ -31,6 +32,7 @@ def test_own_samples_match_on_every_strategy():
     assert kernels - sweep.rules_run == {"shardplan.ctc_losses"}
 
 
+@long
 @pytest.mark.parametrize(("step", "least"), [(9, 33), pytest.param(3, 100, marks=long)])
 def test_a_slice_of_opinfo_matches_on_every_strategy(step, least):
     sweep = Sweep()

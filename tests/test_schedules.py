@@ -38,6 +38,7 @@ def test_schedules_are_bit_identical_with_dropout_and_batch_norm(precision):
     on_ranks(2, same_as_keeping_everything, plans)
 
 
+@long
 def test_a_llama_with_its_cache_on_recomputes_bit_identically():
     config = on_mesh("llama", (2,), search={"recompute": "full"}, train={"precision": "bf16-mixed"})
     on_ranks(2, same_as_keeping_everything, [plan_for(config)])

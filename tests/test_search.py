@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from harness import on_mesh, plan_for, problem_for, with_limit
+from harness import long, on_mesh, plan_for, problem_for, with_limit
 
 from shardplan.search.bounds.memory import least_memory
 from shardplan.search.bounds.step_time import Bounds
@@ -60,6 +60,7 @@ def test_a_tuned_baseline_is_no_slower_than_any_of_its_variants(variants):
         )
 
 
+@long
 def test_no_effort_and_no_recipe_to_start_from_is_not_taken_for_nothing_fits():
     search = {"effort": 1e-9, "pin": {"lm_head.weight": [1, -1]}}
     plan = plan_for(on_mesh("llama", MESH, search=search))

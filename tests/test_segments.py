@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from harness import long
 from torch import nn
 from toys import WIDTH, Toy, trace_toy
 from zoo import zoo_source
@@ -27,6 +28,7 @@ def pattern(graph, stack):
     return "".join("ABCDEFGH"[list(dict.fromkeys(found)).index(kind)] for kind in found)
 
 
+@long
 @pytest.mark.parametrize(
     ("name", "args", "patterns"),
     [

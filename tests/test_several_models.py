@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fine_tuning import RECIPES, ROWS, TWO_LAYERS, model_for, saved_plan, texts
-from harness import on_mesh, plan_for
+from harness import long, long_but, on_mesh, plan_for
 from pool import on_ranks
 from test_trainer import dpo_trainer, sft_trainer
 from training import assert_close, batch_for, own_rows, refused, source_of, zoo_plan
@@ -35,7 +35,7 @@ def _serves(plan, path):
     return verify(plan, source)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", long_but(["pipeline"], RECIPES))
 def test_a_forward_only_plan_gives_the_outputs_within_its_estimate(tmp_path, recipe, request):
     plan, path = saved_plan(tmp_path, recipe, "llama", WIDE, 4, batch=LONG, train=FORWARD)
     memory = plan.estimate.memory
@@ -48,6 +48,7 @@ def test_a_forward_only_plan_gives_the_outputs_within_its_estimate(tmp_path, rec
         assert 0.98 <= peak["estimated"] / peak["measured"] <= 1.05
 
 
+@long
 def test_a_searched_forward_only_plan_takes_a_third_of_the_flops():
     trained, frozen = (plan_for(on_mesh("llama", (2,), train=each)) for each in ({}, FORWARD))
     assert frozen.estimate.flops / trained.estimate.flops == pytest.approx(1 / 3, abs=0.02)
@@ -105,6 +106,7 @@ def assert_within_5_percent(plan, peaks):
     assert plan.estimate.peak_memory_bytes / max(peaks) == pytest.approx(1, abs=0.05)
 
 
+@long
 def test_the_peak_of_sft_with_a_chunked_loss(tmp_path):
     options = {"args": WIDE, "batch": LONG, "train": FUSED}
     plan, path = saved_plan(tmp_path, "data", search={"loss_chunks": 8}, **options)
@@ -112,6 +114,7 @@ def test_the_peak_of_sft_with_a_chunked_loss(tmp_path):
     assert_within_5_percent(plan, peaks)
 
 
+@long
 def test_the_peak_of_dpo_with_a_reference_model(tmp_path):
     options = {"args": WIDE, "batch": LONG, "search": {"loss_chunks": 8}}
     reference = saved_plan(tmp_path, "data", train=FORWARD, **options)
@@ -141,6 +144,7 @@ def _distils(teacher_plan, teacher_path, plan):
     return peak_bytes(step, [*training_state(student, optimizer), *teacher.parameters()])
 
 
+@long
 def test_the_peak_of_distillation(tmp_path):
     larger = WIDE | {"num_hidden_layers": 6}
     teacher = saved_plan(tmp_path, "data", "llama", larger, batch=LONG, train=FORWARD)

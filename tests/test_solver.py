@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from harness import factory_config, least_memory, on_mesh, plan_for, problem_for, with_limit
+from harness import factory_config, least_memory, long, on_mesh, plan_for, problem_for, with_limit
 
 from shardplan.cost.network import Network
 from shardplan.errors import InputError, NoPlanFitsError
@@ -155,6 +155,7 @@ def test_an_impossible_pin_is_refused(pins, message):
         plan_for(on_mesh("llama", (4,), search={"pin": pins}))
 
 
+@long
 def test_less_memory_costs_time_and_the_least_that_is_promised_fits():
     config = on_mesh("llama", (2,), 64, batch={"micro_batches": 1})
     free, least = plan_for(config).estimate, least_memory(config)

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from harness import long_but
 from training import refused
 
 from shardplan import InputError
@@ -23,7 +24,7 @@ from shardplan.search.driver import Driver
 from shardplan.search.planner import solve
 from shardplan.trace.cache import what_is_traced
 
-DRAWS = int(os.environ.get("DRAWS", 3))
+DRAWS = int(os.environ.get("DRAWS", 1))
 SETTINGS = Path(__file__).parent / "data" / "settings"
 # These are the shapes of torchtitan's `llama3_debugmodel`.
 JOB = [
@@ -109,7 +110,7 @@ def test_round_trip_gives_the_same_settings_and_estimate(tmp_path, name):
         assert again.estimate == plan.estimate, plan.source.overrides
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", long_but(["megatron"], TARGETS))
 def test_a_searched_plan_is_emitted_checked_and_not_applied(tmp_path, capsys, name):
     path, folder = str(tmp_path / "plan.json"), tmp_path / "it's $(here)"
     limit = ["--set", "cluster.memory_limit=90 MB", "--set", "cluster.devices_per_node=4"]

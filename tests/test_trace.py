@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from eager import assert_matches_eager, assert_same, run_eagerly, run_graph
+from harness import long
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -379,6 +380,7 @@ assert grad(x * x, x) == (6,)
 """
 
 
+@long
 def test_the_first_trace_of_a_process_leaves_torch_as_it_was():
     subprocess.run([sys.executable, "-c", FIRST_TRACE], cwd=Path(__file__).parent, check=True)
 

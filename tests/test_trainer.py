@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fine_tuning import LORA, ROWS, TWO_LAYERS, model_for, saved_plan, token_rows, tokenizer
-from harness import long
+from harness import long, long_but
 from pool import on_ranks
 from training import assert_close, refused
 
@@ -89,7 +89,7 @@ def _trains(plan, path, folder, resume=None, **options):
     }
 
 
-@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", long_but([None], [None, LORA]), ids=["full", "lora"])
 def test_it_follows_the_stock_run_through_evaluation_and_a_resume_under_other_plans(tmp_path, lora):
     import transformers
 
@@ -125,6 +125,7 @@ def _logs(plan, path, folder):
     return logs_of(trainer)
 
 
+@long
 def test_a_model_whose_labels_the_stock_trainer_counts_unshifted_gets_the_stock_loss(tmp_path):
     off = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
     plan, path = saved_plan(tmp_path, "data", "gpt2", off, batch={"masking": "padded"})
@@ -146,7 +147,7 @@ def _with_own_loss(plan, path, folder):
     return logs_of(trainer)
 
 
-@pytest.mark.parametrize("recipe", ["data", "pipeline", pytest.param("tensor", marks=long)])
+@pytest.mark.parametrize("recipe", long_but(["data"], ["data", "pipeline", "tensor"]))
 def test_a_subclass_keeps_its_own_loss(tmp_path, recipe):
     plan, path = saved_plan(tmp_path, recipe, micro_batches=4 if recipe == "pipeline" else 2)
     found = on_ranks(2, _with_own_loss, plan, path, tmp_path)
@@ -175,7 +176,8 @@ def _translates(plan, path, folder):
     return logs_of(trainer)
 
 
-@pytest.mark.parametrize("recipe", ["data", pytest.param("pipeline", marks=long)])
+@long
+@pytest.mark.parametrize("recipe", ["data", "pipeline"])
 def test_seq2seq_evaluates_with_beam_search(tmp_path, recipe):
     plan, path = saved_plan(tmp_path, recipe, "t5", {"num_layers": 1}, batch={"masking": "padded"})
     found = on_ranks(2, _translates, plan, path, tmp_path / "sharded")
@@ -203,6 +205,7 @@ def _checks(plan, path, unmasked, folder):
     return notices(optim="adamw_torch", gradient_checkpointing=True), notices(optim="sgd")
 
 
+@long
 def test_contradictions_are_refused_and_the_rest_is_overridden_with_a_notice(tmp_path):
     plan, path = saved_plan(tmp_path, "data", train={"optimizer": "adamw-fused"})
     (tmp_path / "unmasked").mkdir()
@@ -229,6 +232,7 @@ def _with_its_own_optimizer(plan, path, folder):
     return logs_of(trainer)
 
 
+@long
 def test_an_optimizer_that_the_script_built_goes_on_with_the_shards(tmp_path):
     plan, path = saved_plan(tmp_path, "pipeline")
     found = on_ranks(2, _with_its_own_optimizer, plan, path, tmp_path / "sharded")
@@ -264,9 +268,14 @@ def _sft(plan, path, folder, **options):
 @pytest.mark.parametrize(
     ("recipe", "sections", "options"),
     [
-        ("data", {}, {}),
+        pytest.param("data", {}, {}, marks=long),
         ("tensor", {"search": {"loss_chunks": 3}}, {}),
-        ("pipeline", {"search": {"loss_chunks": 3}, "model": {"lora": LORA}}, {"loss_type": "dft"}),
+        pytest.param(
+            "pipeline",
+            {"search": {"loss_chunks": 3}, "model": {"lora": LORA}},
+            {"loss_type": "dft"},
+            marks=long,
+        ),
         pytest.param("pipeline", {}, {}, marks=long),
         pytest.param("data", {"name": "llama-packed"}, {"packing": True, "count": 64}, marks=long),
     ],
@@ -318,8 +327,8 @@ def _dpo(plan, path, folder, reference, **options):
     ("recipe", "reference", "options"),
     [
         ("data", "model", {}),
-        ("pipeline", "first adapter", {"accumulation": 1}),
-        ("tensor", "no adapter", {"use_weighting": True}),
+        pytest.param("pipeline", "first adapter", {"accumulation": 1}, marks=long),
+        pytest.param("tensor", "no adapter", {"use_weighting": True}, marks=long),
         pytest.param("pipeline", "model", {"precompute_ref_log_probs": True}, marks=long),
     ],
 )

@@ -145,6 +145,7 @@ def _adds_tokens(plan, base):
         apply(model, weights=base)
 
 
+@long
 def test_added_tokens_keep_the_pretrained_rows(base):
     on_ranks(2, _adds_tokens, plan_of(base, add_tokens), base)
 
