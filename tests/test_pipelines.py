@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import assert_match, long, on_mesh, plan_for, sharded
+from harness import assert_match, factory_config, long, on_mesh, plan_for, sharded
 from pool import on_ranks
 from zoo import zoo_config
 
@@ -130,3 +130,21 @@ def test_each_stages_peak_is_within_5_percent_of_its_estimate(virtual_stages, re
 def test_a_model_that_updates_buffers_is_refused():
     with pytest.raises(InputError, match=r"updates the buffer .*running_mean"):
         plan_for(on_mesh("resnet", (2,), recipe={"pp": 2}))
+
+
+def clips_beside_another_model(plan):
+    (model, reference, source), _other = sharded(plan), sharded(plan)
+    batch = source.make_batch(8, None)
+    model.forward_backward(**batch)
+    reference(**batch).backward()
+    found, expected = (
+        torch.nn.utils.clip_grad_norm_(m.parameters(), 9) for m in (model, reference)
+    )
+    torch.testing.assert_close(float(found), float(expected), rtol=1e-5, atol=0)
+    return len(list(model.parameters()))
+
+
+def test_a_stage_with_one_weight_joins_the_clipping_although_a_second_model_exists():
+    sections = {"recipe": {"pp": 2}, "search": {"mesh": None}, "batch": {"micro_batches": 2}}
+    config = factory_config("Chain", "narrow", (2,), 8, {"widths": [32] * 4}, **sections)
+    assert sorted(on_ranks(2, clips_beside_another_model, plan_for(config))) == [1, 2]

@@ -61,11 +61,12 @@ def _is_one_of_several(parameters: Sequence[Tensor], models: list[Any]) -> bool:
     """In a loop over `parameters()`, the stages' calls do not belong together."""
     if len(parameters) != 1:
         return False
-    return any(
-        each is not parameters[0] and each.requires_grad
-        for model in models
-        for each in model.parameters()
-    )
+    for model in models:
+        others = [each for each in model.parameters() if each is not parameters[0]]
+        is_owner = any(each is parameters[0] for each in model.parameters())
+        if is_owner and any(each.requires_grad for each in others):
+            return True
+    return False
 
 
 def _counted_here(grads: Sequence[Tensor], models: list[Any], ranks: Ranks) -> list[Tensor]:
