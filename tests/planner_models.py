@@ -109,3 +109,20 @@ class Grouped(nn.Module):
     def forward(self, x):
         query, key, value = self.project(x).view(-1, 8, 5, 16).split([4, 2, 2], 1)
         return nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True).mean()
+
+
+class Chunked(nn.Module):
+    """Pads its rows to whole chunks, as state-space layers do, which gives one size two names."""
+
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(32, 32)
+
+    def forward(self, x):
+        padded = nn.functional.pad(self.project(x), (0, 0, 0, -x.shape[1] % 4))
+        chunks = padded.reshape(len(x), -1, 4, 32).cumsum(2).flatten(1, 2)
+        return ((chunks + padded).mT @ padded).square().mean()
+
+
+def sequences(batch_size, seq_len):
+    return {"x": torch.randn(batch_size, seq_len, 32)}

@@ -84,6 +84,13 @@ def test_corners_of_autograd():
     assert_match(*plans)
 
 
+def test_ops_keep_their_rule_where_equal_sizes_are_written_differently():
+    config = factory_config("Chunked", "sequences", (2,), 4, batch={"seq_len": 10})
+    plans = [plan_for(config, seed) for seed in range(3)]
+    assert plans[0].ops_without_rule == []
+    assert_match(*plans)
+
+
 def test_one_key_head_on_two_ranks():
     config = on_mesh("llama", (2,), recipe={"tp": 2})
     args = {**config.model.args, "num_key_value_heads": 1}

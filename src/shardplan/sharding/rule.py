@@ -7,6 +7,7 @@ broadcast from the right. A dim of size 1 is never split.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -100,6 +101,9 @@ def rule(
         )
     inputs = tuple(_dims(op, *pair) for pair in zip(input_terms, op.inputs, strict=False))
     outputs = tuple(_dims(op, *pair) for pair in zip(output_terms, op.outputs, strict=True))
+    if rewrite is None and op.name.startswith("aten."):
+        unsure = _equal_by_chance(op, [*inputs, *outputs])
+        inputs, outputs = _kept_whole(inputs, unsure), _kept_whole(outputs, unsure)
     known = _factor_sizes(op, [*inputs, *outputs], dict(sizes or {}))
     repeated = {
         factor
@@ -169,6 +173,28 @@ def _dims(op: Op, term: Term, tensor: TensorType) -> tuple[Dim, ...]:
         () if entry == "_" or size == 1 else (entry,) if isinstance(entry, str) else tuple(entry)
         for entry, size in zip(entries, tensor.shape, strict=True)
     )
+
+
+def _equal_by_chance(op: Op, terms: list[tuple[Dim, ...]]) -> set[Dim]:
+    """The dims that share a factor, although their sizes are written differently.
+
+    Torch has checked that they are equal, as a padded length is to its number of chunks times their
+    size. We cannot cut them alike, but the op's other dims can still be split.
+    """
+    sizes: dict[Dim, set[Size]] = defaultdict(set)
+    for term, tensor in zip(terms, (*op.inputs, *op.outputs), strict=True):
+        for dim, size in zip(term, tensor.shape, strict=True):
+            sizes[dim].add(size)
+    merged = {factor for dim in sizes if len(dim) > 1 for factor in dim}
+    return {
+        dim
+        for dim, found in sizes.items()
+        if len(found) > 1 and merged.isdisjoint(dim) and not all(isinstance(n, int) for n in found)
+    }
+
+
+def _kept_whole(terms: tuple[tuple[Dim, ...], ...], dims: set[Dim]) -> tuple[tuple[Dim, ...], ...]:
+    return tuple(tuple(() if dim in dims else dim for dim in term) for term in terms)
 
 
 def _factor_sizes(
