@@ -93,6 +93,12 @@ def functions_that_share_a_name(self, x):
 
 
 @case
+def distributions(self, x):
+    normal = torch.distributions.Normal(self.a(x), self.b(x).exp())
+    return normal.log_prob(x) + torch.distributions.Categorical(logits=x).entropy()[..., None]
+
+
+@case
 def detached_branch(self, x):
     y = self.a(x)
     return y + (y.round() - y).detach() + self.b(y.data)

@@ -118,7 +118,10 @@ def python_kernels() -> AbstractContextManager[Any]:
 @contextmanager
 def announce_tracing() -> Iterator[None]:
     """Set the flags by which libraries skip their checks of tensor values under export."""
-    with mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True):
+    with (
+        mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True),
+        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
+    ):
         yield
 
 
