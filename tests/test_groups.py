@@ -148,3 +148,13 @@ def test_a_rank_that_is_shown_one_gpu_takes_it():
     with gpus():
         assert on_ranks(1, gpu_of_local_rank_3, {}) == [0]
         assert "has no GPU" in on_ranks(1, gpu_of_local_rank_3, {"TORCHELASTIC_RUN_ID": "job"})[0]
+
+
+def gathered_column():
+    everyone = ranks.join((2,), on_cpu=True)
+    column = torch.tensor([[dist.get_rank(), 9.0]])[:, 0]
+    return everyone.all_gather(column, (0,))().flatten().tolist()
+
+
+def test_one_element_is_sent_whatever_its_stride():
+    assert on_ranks(2, gathered_column) == [[0, 1]] * 2

@@ -15,6 +15,7 @@ from shardplan.checkpoint.downloads import local_weights
 from shardplan.checkpoint.initialize import Initializer, tensors_hidden
 from shardplan.checkpoint.lazy import part_shape, whole_part
 from shardplan.checkpoint.pretrained import Pretrained
+from shardplan.compat.storage import as_bytes
 from shardplan.errors import InputError
 from shardplan.hf.adapters import check_meta_adapters
 from shardplan.hf.fp32_tensors import pinned_to_fp32
@@ -272,5 +273,5 @@ def _from_first_rank(entry: _Entry, ranks: Ranks) -> Tensor:
         tensor = torch.empty_like(tensor, device=ranks.device)
     tensor = tensor.to(ranks.device).contiguous()
     if ranks.world_size > 1 and tensor.numel():
-        dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
+        dist.broadcast(as_bytes(tensor), src=0)
     return tensor

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardplan.backend import backend_for
 from shardplan.checkpoint.materialize import owners, replace_parameter, shard_slices
+from shardplan.compat.storage import as_bytes
 from shardplan.hf.fp32_tensors import precisions
 from shardplan.plan import Plan
 from shardplan.runtime.distributed.ranks import Pending, Ranks
@@ -70,7 +71,7 @@ def _echo(result: Tensor, source: Tensor) -> Tensor:
         return result
     if not source.numel():
         return result.zero_()
-    target, data = (each.detach().reshape(-1).view(torch.uint8) for each in (result, source))
+    target, data = (as_bytes(each.detach().reshape(-1)) for each in (result, source))
     # An all-gather in place has its source among its result.
     own_start = data.data_ptr() - target.data_ptr()
     is_inside = 0 <= own_start < len(target)

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 
 from shardplan.compat import torch_private
+from shardplan.compat.storage import as_bytes
 from shardplan.ir.graph import Operand, map_arguments
 from shardplan.trace.blame import is_users
 from shardplan.trace.calls import SAME_IF_SAME_SHAPE, Call, Record, Verbatim
@@ -151,7 +152,7 @@ def _stable(leaf: Any) -> str:
 
 
 def _bytes(tensor: torch.Tensor) -> Hashable:
-    return tensor.shape, tensor.dtype, tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
+    return tensor.shape, tensor.dtype, as_bytes(tensor.contiguous()).numpy().tobytes()
 
 
 def _refuse_at_change(

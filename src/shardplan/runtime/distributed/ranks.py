@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.backend import CUDA, GLOO, Backend
+from shardplan.compat.storage import as_bytes
 from shardplan.config.cluster import Cluster
 from shardplan.errors import InputError
 from shardplan.runtime.distributed.groups import Groups, chosen_timeout
@@ -59,18 +60,18 @@ class Ranks(Peers):
     def all_gather(self, tensor: Tensor, axes: Axes) -> Pending:
         """The ranks' tensors, stacked."""
         result = tensor.new_empty((group_size(self.mesh, axes), *tensor.shape))
-        buffers = _bytes(result), _bytes(tensor.contiguous())
+        buffers = as_bytes(result), as_bytes(tensor.contiguous())
         return self._start("all_gather", axes, result, all_gather_single, *buffers)
 
     def all_gather_in_place(self, stacked: Tensor, axes: Axes) -> Pending:
         """Fills the other ranks' rows of `stacked`."""
-        buffers = _bytes(stacked), _bytes(stacked[self.position.index(axes)])
+        buffers = as_bytes(stacked), as_bytes(stacked[self.position.index(axes)])
         collective = all_gather_single if self.backend.gathers_in_place else _Broadcasts
         return self._start("all_gather", axes, stacked, collective, *buffers)
 
     def all_to_all(self, stacked: Tensor, axes: Axes, kind: str = "all_to_all") -> Pending:
         result = stacked.new_empty(stacked.shape)
-        buffers = _bytes(result), _bytes(stacked.contiguous())
+        buffers = as_bytes(result), as_bytes(stacked.contiguous())
         return self._start(kind, axes, result, dist.all_to_all_single, *buffers)
 
     def send(self, rows: Tensor, axes: Axes, sent: Counts, received: Counts) -> Tensor:
@@ -117,7 +118,7 @@ class Ranks(Peers):
 
     def _between_stages(self, op: Any, tensor: Tensor, stage: int, group: Any) -> list[dist.P2POp]:
         peer = dist.get_rank() + (stage - self.stage) * math.prod(self.mesh)
-        return [dist.P2POp(op, _bytes(tensor), peer, group)] if tensor.numel() else []
+        return [dist.P2POp(op, as_bytes(tensor), peer, group)] if tensor.numel() else []
 
     def _start(
         self, kind: str, axes: Axes, result: Tensor, collective: Any, *buffers: Tensor
@@ -147,10 +148,6 @@ class _Broadcasts:
     def wait(self) -> None:
         for work in self._works:
             work.wait()
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8) if tensor.numel() else tensor
 
 
 def join(mesh: Mesh, on_cpu: bool, stages: int = 1) -> Ranks:

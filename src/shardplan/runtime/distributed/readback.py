@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from shardplan.compat.storage import as_bytes
+
 _SAMPLED = 4096
 
 
@@ -16,7 +18,7 @@ def sample_of(tensor: Tensor) -> Tensor:
 
 def read_together(tensors: Mapping[str, Tensor]) -> dict[str, bytes]:
     """Each tensor's bytes. Those that are on a device come over in one transfer."""
-    flat = {name: _as_bytes(tensor) for name, tensor in tensors.items()}
+    flat = {name: as_bytes(tensor.flatten().clone()) for name, tensor in tensors.items()}
     on_device = {name: tensor for name, tensor in flat.items() if tensor.device.type != "cpu"}
     if on_device:
         joined = torch.cat(list(on_device.values())).cpu()
@@ -28,8 +30,3 @@ def read_together(tensors: Mapping[str, Tensor]) -> dict[str, bytes]:
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     samples = read_together({name: sample_of(tensor) for name, tensor in tensors.items()})
     return {name: zlib.crc32(sample) for name, sample in samples.items()}
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    # A tensor of one element counts as contiguous whatever its stride, which `view` refuses.
-    return tensor.new_empty(tensor.numel()).copy_(tensor.flatten()).view(torch.uint8)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardplan.compat.storage import as_bytes
 from shardplan.ir.sizes import Sizes, evaluate
 from shardplan.program.pipeline import Pass
 from shardplan.program.schedule import Message
@@ -76,7 +77,7 @@ def results_on_every_stage(
 
 def broadcast_from_last_stage(ranks: Ranks, tensor: Tensor) -> None:
     if ranks.pipeline_degree > 1 and tensor.numel():
-        data = tensor.view(-1).view(torch.uint8)
+        data = as_bytes(tensor)
         dist.broadcast(data, group=ranks.stage_group, group_src=ranks.pipeline_degree - 1)
 
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardplan.compat.dtensor import Spec, spec_of
+from shardplan.compat.storage import as_bytes
 from shardplan.errors import InputError
 from shardplan.runtime.distributed.agreement import (
     DEFAULT_WAIT_S,
@@ -148,7 +149,7 @@ def equalize_replicas(shard: Tensor, spec: Spec) -> None:
         values = shard.to(ranks.device).contiguous()
         for axis in axes:
             group = ranks.device_mesh.get_group(axis)
-            dist.broadcast(values.view(-1).view(torch.uint8), group=group, group_src=0)
+            dist.broadcast(as_bytes(values), group=group, group_src=0)
         shard.copy_(values)
     if _STAGES in vars(spec) and shard.numel():
         _copy_from_first_stage(shard, vars(spec)[_STAGES], ranks)
@@ -158,7 +159,7 @@ def _copy_from_first_stage(shard: Tensor, stages: Sequence[int], ranks: Ranks) -
     """It goes by way of the hosts, where a stage that does not take part can be given up on."""
     per_stage, values = ranks.world_size // ranks.pipeline_degree, shard.cpu().contiguous()
     first, *others = (dist.get_rank() + (stage - ranks.stage) * per_stage for stage in stages)
-    data, works = values.view(-1).view(torch.uint8), list[Any]()
+    data, works = as_bytes(values), list[Any]()
     with _within_limit("an edit of a weight that pipeline stages share") as wait:
         if dist.get_rank() == first:
             works += [dist.isend(data, other, ranks.host_group, _EDIT_TAG) for other in others]
