@@ -321,3 +321,16 @@ def test_a_cache_keeps_no_traced_tensor():
     ramp = functools.cache(torch.arange)
     trace_toy(Toy(lambda self, x: self.a(x) * ramp(WIDTH)))
     assert ramp(WIDTH).tolist() == list(range(WIDTH))
+
+
+def test_a_lazy_registry_is_not_made_to_load_its_entries():
+    class Registry(dict):
+        def __iter__(self):
+            return iter(["not loaded yet"])
+
+        def items(self):
+            raise AssertionError("This would import every entry.")
+
+    model = Toy(lambda self, x: self.a(x))
+    model.registry = Registry()
+    assert trace_toy(model).graph.nodes

@@ -86,7 +86,7 @@ class PythonState:
             self._add_container(thing, label)
         if isinstance(thing, dict | list | tuple | deque):
             if len(thing) <= _MOST_ITEMS_FOLLOWED:
-                for key, item in thing.items() if isinstance(thing, dict) else enumerate(thing):
+                for key, item in _items(_shallow_copy(thing)):
                     self._visit(item, f"{label}[{key!r}]", depth + 1)
         elif isinstance(thing, FunctionType):
             self._visit_function(thing, depth)
@@ -152,8 +152,9 @@ class PythonState:
 
 def _shallow_copy(container: Any) -> Any:
     if isinstance(container, dict):
-        # A subclass's `__getitem__` may build something new from what is stored.
-        return {key: dict.__getitem__(container, key) for key in container}
+        # A lazy subclass may list keys that it does not store, and build new values when asked.
+        stored = dict(dict.items(container))
+        return {key: stored[key] for key in container if key in stored}
     return set(container) if isinstance(container, set) else list(container)
 
 
