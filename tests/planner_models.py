@@ -121,7 +121,7 @@ class Chunked(nn.Module):
     def forward(self, x):
         padded = nn.functional.pad(self.project(x), (0, 0, 0, -x.shape[1] % 4))
         chunks = padded.reshape(len(x), -1, 4, 32).cumsum(2).flatten(1, 2)
-        return ((chunks + padded).mT @ padded).square().mean()
+        return ((chunks.expand(padded.shape) + padded).mT @ padded).square().mean()
 
 
 def sequences(batch_size, seq_len):

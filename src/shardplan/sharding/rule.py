@@ -101,8 +101,10 @@ def rule(
         )
     inputs = tuple(_dims(op, *pair) for pair in zip(input_terms, op.inputs, strict=False))
     outputs = tuple(_dims(op, *pair) for pair in zip(output_terms, op.outputs, strict=True))
-    if rewrite is None and op.name.startswith("aten."):
+    if op.name.startswith("aten."):
         unsure = _equal_by_chance(op, [*inputs, *outputs])
+        if rewrite:  # It may ask for the size of any factor that has a name.
+            unsure = {dim for dim in unsure if dim[0].startswith("...")}
         inputs, outputs = _kept_whole(inputs, unsure), _kept_whole(outputs, unsure)
     known = _factor_sizes(op, [*inputs, *outputs], dict(sizes or {}))
     repeated = {
@@ -184,7 +186,8 @@ def _equal_by_chance(op: Op, terms: list[tuple[Dim, ...]]) -> set[Dim]:
     sizes: dict[Dim, set[Size]] = defaultdict(set)
     for term, tensor in zip(terms, (*op.inputs, *op.outputs), strict=True):
         for dim, size in zip(term, tensor.shape, strict=True):
-            sizes[dim].add(size)
+            if dim:
+                sizes[dim].add(size)
     merged = {factor for dim in sizes if len(dim) > 1 for factor in dim}
     return {
         dim
