@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SCRIPT := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python
 
-.PHONY: gpu demo test lint format schema plans gate zoo fuzz accuracy sweep op-table bench schedules speed split-memory training targets
+.PHONY: gpu demo test lint format schema plans gate zoo census fuzz accuracy sweep op-table bench schedules speed split-memory training targets
 
 demo: $(INSTALLED)
 	$(BIN)/shardplan plan configs/llama3-8b-64xh100.toml -o out/llama3-8b-64xh100.json
@@ -28,6 +28,9 @@ plans: $(INSTALLED)
 
 zoo: $(INSTALLED)
 	ZOO=all $(SCRIPT) -m pytest --numprocesses 2 --dist loadfile
+
+census: $(INSTALLED)
+	$(SCRIPT) benchmarks/census/run.py --table docs/supported-models.md
 
 fuzz: $(INSTALLED)
 	DRAWS=1000 $(SCRIPT) -m pytest tests/test_random_graphs.py

@@ -1,0 +1,63 @@
+"""What the census found for each model type, and the manual's page of it."""
+
+import textwrap
+from dataclasses import dataclass
+
+MATCHES, REFUSED, NOT_RUN, WRONG, CRASHED = "matches", "refused", "not run", "WRONG", "CRASHED"
+
+_METHOD = """\
+# Supported models
+
+<!-- `make census` writes this page. -->
+
+Each causal language model of transformers {version} is shrunk to a width of 64 and a few layers,
+with one of each kind, and with dropout off. It then takes a step on two CPU ranks under two random
+plans, on unpadded rows of 12 tokens. It matches if its loss, gradients, buffers and updated weights
+are within 1e-4 of the unsharded model's. That says that it trains right, and not that its plans are
+fast. Image-text-to-text models are not covered.
+
+Of the {run} types that run in eager mode, {matching} match. Of those, {with_rules} have a sharding
+rule for every op.
+"""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    reason: str = ""
+    ops_without_rule: tuple[str, ...] = ()
+
+
+def page(outcomes, version):
+    matching = {name: each for name, each in outcomes.items() if each.status == MATCHES}
+    failing = {n: each for n, each in outcomes.items() if each.status not in (MATCHES, NOT_RUN)}
+    not_run = [name for name, each in outcomes.items() if each.status == NOT_RUN]
+    without_rule = {n: e.ops_without_rule for n, e in matching.items() if e.ops_without_rule}
+    counts = {
+        "run": len(matching) + len(failing),
+        "matching": len(matching),
+        "with_rules": len(matching) - len(without_rule),
+    }
+    sections = [
+        _METHOD.format(version=version, **counts).rstrip(),
+        "## Types that match",
+        _listed(matching),
+        "Of these, some replicate an op that has no [rule](models.md#rules-for-your-own-ops):",
+        _table("ops", {name: _listed(ops) for name, ops in without_rule.items()}),
+        "## Types that do not",
+        _table("cause", {name: f"{each.status}: {each.reason}" for name, each in failing.items()}),
+        "## Types that were not tried",
+        "No automatically shrunk config of these runs in eager mode, with or without shardplan. "
+        "Try yours with\n`shardplan verify`.",
+        _listed(not_run),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _listed(names):
+    return textwrap.fill(" ".join(f"`{name}`" for name in names), 120, break_on_hyphens=False)
+
+
+def _table(heading, cells):
+    rows = [f"| `{name}` | {' '.join(text.split())} |" for name, text in cells.items()]
+    return "\n".join([f"| type | {heading} |", "|---|---|", *rows])
