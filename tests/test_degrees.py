@@ -78,7 +78,6 @@ def test_degrees_together_train_the_unsharded_model(degrees):
     assert_match(planned("mixtral", degrees, sequence_parallel="tp" in degrees))
 
 
-@long
 def test_all_six_degrees_together_run_the_planned_collectives():
     plan = planned("mixtral", MIXED)
     assert plan.mesh.shape == [2, 2, 2, 2]

@@ -277,7 +277,13 @@ def _sft(plan, path, folder, **options):
             marks=long,
         ),
         pytest.param("pipeline", {}, {}, marks=long),
-        pytest.param("data", {"name": "llama-packed"}, {"packing": True, "count": 64}, marks=long),
+        pytest.param(
+            "data",
+            {"name": "llama-packed"},
+            # By default the stock run pads its row, and counts the padding as tokens.
+            {"packing": True, "count": 64, "pad_to_multiple_of": None},
+            marks=long,
+        ),
     ],
     ids=["data", "tensor chunked", "pipeline lora dft", "pipeline", "packed"],
 )
@@ -301,14 +307,21 @@ def dpo_trainer(plan, path, folder, reference=None, data=None, **options):
         extra["ref_model"] = model_for(plan, seed=1)
     elif reference == "no adapter":
         extra["peft_config"], model = model.peft_config["default"], model.unload()
+    train, held_out = Dataset.from_dict(data or columns), Dataset.from_dict(columns)
+    if path and options.get("precompute_ref_log_probs"):
+        # As under DDP, TRL hands the results to the other ranks in a file beside the dataset's.
+        if torch.distributed.get_rank() == 0:
+            held_out.save_to_disk(folder / "pairs")
+        torch.distributed.barrier()
+        train = held_out = Dataset.load_from_disk(folder / "pairs")
     options = {"rows": ROWS // 2, "per_device_eval_batch_size": 4 // (2 if path else 1), **options}
     return made(
         trl.DPOTrainer,
         path,
         model=model,
         args=arguments(trl.DPOConfig, folder, save_strategy="no", **options),
-        train_dataset=Dataset.from_dict(data or columns),
-        eval_dataset=Dataset.from_dict(columns),
+        train_dataset=train,
+        eval_dataset=held_out,
         processing_class=tokenizer(),
         **extra,
     )

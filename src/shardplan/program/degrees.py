@@ -83,15 +83,11 @@ class _Layer(NamedTuple):
 
     strategy: Strategy
     weight_factors: set[int | None]
+    elements: int
 
     @property
     def has_experts(self) -> bool:
         return bool(self.strategy.signature.rule.senders)
-
-    @property
-    def elements(self) -> int:
-        sizes = (self.strategy.signature.sizes[f] for f in self.weight_factors if f is not None)
-        return math.prod(size for size in sizes if isinstance(size, int))
 
     def use_of(self, axis: int) -> str | None:
         signature = self.strategy.signature
@@ -117,7 +113,9 @@ def _block_layers(decisions: Decisions) -> Iterator[_Layer]:
         weights = [slot for slot, v in enumerate(inputs) if v in factored.from_weights_alone]
         if signature.rule.heavy and 0 < len(weights) < len(inputs):
             factors = {factor for slot in weights for factor in signature.inputs[slot]}
-            yield _Layer(decisions.strategies[index], factors)
+            shapes = (signature.op.inputs[slot].shape for slot in weights)
+            elements = sum(math.prod(n for n in shape if isinstance(n, int)) for shape in shapes)
+            yield _Layer(decisions.strategies[index], factors, elements)
 
 
 def _degree_on(axis: int, layers: list[_Layer], decisions: Decisions) -> str | None:

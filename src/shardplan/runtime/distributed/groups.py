@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-import torch
+import numpy as np
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -24,7 +24,8 @@ class Groups:
     def __init__(self, mesh: Mesh, stages: int, device_type: str) -> None:
         """The world is one copy of the mesh for each pipeline stage, with the stage outermost."""
         self._mesh, self._stages = mesh, stages
-        self._grid = torch.arange(stages * math.prod(mesh), device="cpu").view(stages, *mesh)
+        # Not a tensor, since a dry run makes groups while tensors hold no data.
+        self._grid = np.arange(stages * math.prod(mesh)).reshape(stages, *mesh)
         self.across_stages: Any = None
         """The ranks that have this one's position in each pipeline stage."""
         if stages == 1:
@@ -44,7 +45,7 @@ class Groups:
         """Make the groups over several axes. Every rank calls this, on every pipeline stage."""
         for axes in used:
             if axes not in self._over:
-                inner = self._grid.movedim([axis + 1 for axis in axes], list(range(-len(axes), 0)))
+                inner = np.moveaxis(self._grid, [axis + 1 for axis in axes], range(-len(axes), 0))
                 self._over[axes] = _split(inner.reshape(-1, group_size(self._mesh, axes)).tolist())
 
     def over(self, axes: Axes) -> Any:
@@ -59,7 +60,7 @@ class Groups:
 
     def _neighbour_groups(self) -> dict[int, Any]:
         """The last stage and the first are neighbours too, as interleaved schedules wrap around."""
-        count, by_stage = self._stages, self._grid.view(self._stages, -1)
+        count, by_stage = self._stages, self._grid.reshape(self._stages, -1)
         if count <= 2:
             return dict.fromkeys(range(count), self.across_stages)
         own, groups = dist.get_rank() // by_stage.shape[1], {}
