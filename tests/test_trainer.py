@@ -280,8 +280,8 @@ def _sft(plan, path, folder, **options):
         pytest.param(
             "data",
             {"name": "llama-packed"},
-            # By default the stock run pads its row, and counts the padding as tokens.
-            {"packing": True, "count": 64, "pad_to_multiple_of": None},
+            # TRL counts padding as tokens, so the rows must be as long in any batch.
+            {"packing": True, "count": 64, "pad_to_multiple_of": 12},
             marks=long,
         ),
     ],
