@@ -25,6 +25,14 @@ RECIPES = {
 }
 STEPS_UNDER_A_PLAN, ROWS, TOLERANCE = 7, 8, 1e-3
 COMPARED = ("loss", "grad_norm", "eval_loss")
+# On a CPU, the rounding of torch's fp32 cross-entropy over GPT-2's vocabulary alone moves the stock
+# Trainer's full fine-tune by more than the tolerance. So that one reference computes it in float64.
+EXACT_LOSS = """
+import torch.nn.functional as F
+
+in_fp32 = F.cross_entropy
+F.cross_entropy = lambda logits, *args, **kwargs: in_fp32(logits.double(), *args, **kwargs).float()
+"""
 
 
 def run(*command):
@@ -45,8 +53,8 @@ def without_dropout(folder):
     return folder
 
 
-def stock_version(script, folder):
-    text = script.read_text().replace("import shardplan\n", "")
+def stock_version(script, folder, preamble):
+    text = preamble + script.read_text().replace("import shardplan\n", "")
     text = re.sub(r"shardplan\.trainer\((.*?)\)", r"\1", text)
     (folder / "stock.py").write_text(text.replace("shardplan.LightningStrategy()", '"ddp"'))
     return folder / "stock.py"
@@ -98,7 +106,8 @@ def logged(job, output):
 def worst_errors(job, model, folder):
     script = EXAMPLES / f"with_{job.removesuffix('-lora')}.py"
     stock, sharded = folder / "stock", folder / "sharded"
-    run(stock_version(script, folder), "--model", model, *flags(job, 1, stock, 0, len(RECIPES)))
+    reference = stock_version(script, folder, EXACT_LOSS if job == "trainer" else "")
+    run(reference, "--model", model, *flags(job, 1, stock, 0, len(RECIPES)))
     for third, settings in enumerate(RECIPES.values()):
         if job == "dpo":
             frozen = plan(job, model, [*settings, "train.forward_only=true"], folder / "ref.json")
