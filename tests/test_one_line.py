@@ -13,6 +13,7 @@ from training import refused
 import shardplan
 from shardplan.cli.main import main
 from shardplan.config import load_config
+from shardplan.config.model import Train
 from shardplan.config.shorthand import cluster_keys
 from shardplan.plan import read_plan
 
@@ -129,3 +130,17 @@ def test_make_plan_plans_a_model_in_hand(tmp_path):
     for given in (plan, tmp_path / "saved/plan.json"):
         assert on_ranks(2, _loss, given)[0].item() == pytest.approx(expected, rel=1e-5)
     assert main(["check", "saved/plan.json"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("typed", "tokens"),
+    [("1B", 1e9), ("1.4 T", 1.4e12), ("2,500,000", 2.5e6), ("300_000", 3e5), ("1.5e9", 1.5e9)],
+)
+def test_a_number_of_tokens_is_read_as_people_write_it(typed, tokens):
+    assert Train(tokens=typed).tokens == tokens
+
+
+@pytest.mark.parametrize("typed", ["1,5B", "1G", "1_", "many"])
+def test_an_unclear_number_of_tokens_is_refused(typed):
+    with pytest.raises(ValueError, match="such as 1e9 or 1B"):
+        Train(tokens=typed)

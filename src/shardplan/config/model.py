@@ -64,19 +64,20 @@ def _listed(value: object) -> object:
     return value.split(",") if isinstance(value, str) else value
 
 
+_TOKEN_COUNT = re.compile(
+    r"(?P<number>(\d+(_\d+)*|\d{1,3}(,\d{3})+)(\.\d+)?(e\+?\d{1,2})?)\s*(?P<suffix>[kmbt]?)"
+)
+_TOKEN_SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+
+
 def _parse_tokens(value: object) -> object:
     """People write them as 1e9, 1B or 1.4T."""
     if not isinstance(value, str):
         return value
-    if not (
-        match := re.fullmatch(
-            r"\s*(\d[\d_]*|\d{1,3}(?:,\d{3})+)(\.\d+)?\s*([kmbt]?)\s*", value.lower()
-        )
-    ):
+    match = _TOKEN_COUNT.fullmatch(value.strip().lower())
+    if match is None:
         raise ValueError(f"expected a number of tokens, such as 1e9 or 1B, got {value!r}")
-    return float(match[1].replace(",", "") + (match[2] or "")) * 1000 ** " kmbt".index(
-        match[3] or " "
-    )
+    return float(match["number"].replace(",", "")) * _TOKEN_SUFFIXES[match["suffix"]]
 
 
 def _in_a_list(value: object) -> object:
