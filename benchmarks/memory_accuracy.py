@@ -53,7 +53,8 @@ def make_plan(name: str, kind: str, precision: str) -> Plan:
 
 def measured_peak(plan: Plan) -> int:
     model, _, source = sharded(plan)
-    optimizer = torch.optim.AdamW(model.parameters())
+    # The weights stay as they are, so that a router sends tokens alike in both steps.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0)
     share = model.data_shard
     whole = source.make_batch(plan.config.batch.global_size, plan.config.batch.seq_len)
     rows = torch.arange(share.batch_size) + share.rank * share.batch_size
