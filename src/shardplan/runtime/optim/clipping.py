@@ -62,9 +62,8 @@ def _is_one_of_several(parameters: Sequence[Tensor], models: list[Any]) -> bool:
     if len(parameters) != 1:
         return False
     for model in models:
-        others = [each for each in model.parameters() if each is not parameters[0]]
-        is_owner = any(each is parameters[0] for each in model.parameters())
-        if is_owner and any(each.requires_grad for each in others):
+        owned = set(model.parameters())
+        if parameters[0] in owned and any(p.requires_grad for p in owned - {parameters[0]}):
             return True
     return False
 
