@@ -1,13 +1,13 @@
 """An op call as the recorder holds it, and how to run one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from shardplan.compat import torch_private
-from shardplan.ir.graph import Operand, map_arguments
+from shardplan.ir.graph import Operand, leaves, map_arguments
 from shardplan.sharding.kernels.calls import arrange
 from shardplan.trace.traced import Meta
 
@@ -82,3 +82,21 @@ def map_result(result: Any, function: Callable[[Any], Any]) -> Any:
         items = [map_result(item, function) for item in result]
         return items if isinstance(result, list) else tuple(items)
     return function(result)
+
+
+def arguments_key(args: dict[str, Any]) -> Hashable:
+    return tuple(map(_argument_key, leaves(_marked(list(args.values())))))
+
+
+def _marked(argument: Any) -> Any:
+    """Add each list's length, so that flattening loses nothing."""
+    if isinstance(argument, list | tuple):
+        return [len(argument), *map(_marked, argument)]
+    return argument
+
+
+def _argument_key(leaf: Any) -> tuple[Any, Any]:
+    # 1, 1.0 and True are equal, but promote differently.
+    if isinstance(leaf, torch_private.SYMBOLIC_TYPES):
+        return type(leaf), torch_private.size_key(leaf)
+    return type(leaf), leaf if isinstance(leaf, Hashable) else id(leaf)

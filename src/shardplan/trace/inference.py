@@ -9,10 +9,11 @@ from torch import Tensor
 
 from shardplan.compat import torch_private
 from shardplan.compat.torch_private import SymbolTable, TorchDispatchMode, size_key, storage_id
-from shardplan.ir.graph import Operand, leaves
+from shardplan.ir.graph import Operand
 from shardplan.sharding.kernels.calls import tensors_in
-from shardplan.trace.calls import Call, bind, map_result, run
+from shardplan.trace.calls import Call, arguments_key, bind, map_result, run
 from shardplan.trace.guards import harmless_tests, is_about_layout
+from shardplan.trace.shape_cache import ShapeCache
 from shardplan.trace.traced import Meta, Traced, Untraceable
 
 _MANY_CALLS = 300
@@ -28,6 +29,7 @@ class Inference:
         self._on_cuda = on_cuda
         self._calls: dict[Hashable, Call] = {}
         self._interned: dict[Hashable, Meta] = {}
+        self._shapes = ShapeCache(self.source)
         self._ordinary_dispatch = torch_private.dispatch_state()
 
     def source(self, shape: Any, dtype: torch.dtype, differentiable: bool) -> Meta:
@@ -43,15 +45,21 @@ class Inference:
     ) -> Call:
         # Two Function classes may share a name, as when a factory makes them.
         callee = name, getattr(function, "__self__", None)
-        key = callee, _arguments_key(args), *inputs
+        key = callee, arguments_key(args), *inputs
         if key in self._calls:
             return self._calls[key]
         if len(self._calls) == _MANY_CALLS:
             # Where few calls are alike, torch's own cache takes longer than the inference.
             self.symbols.fake_mode.cache_enabled = False
-        call = self._inferred(name, function, args, inputs)
-        if not self.symbols.forget_pending_sizes():
-            self._calls[key] = call
+        general_key = self._shapes.key(function, args, inputs)
+        if output := self._shapes.result(general_key, inputs):
+            call = Call(name, function, args, inputs, [output], Operand(0), [None], False, False)
+        else:
+            call = self._inferred(name, function, args, inputs)
+            if self.symbols.forget_pending_sizes():
+                return call
+            self._shapes.remember(general_key, call)
+        self._calls[key] = call
         return call
 
     def _inferred(
@@ -184,24 +192,6 @@ def _infer_grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
         raise Untraceable("its grouped matmul has no matrix for each group, which needs bf16")
     result = left.new_empty((*left.shape[:-1], right.shape[-1]))
     return result.requires_grad_(left.requires_grad or right.requires_grad)
-
-
-def _arguments_key(args: dict[str, Any]) -> Hashable:
-    return tuple(map(_argument_key, leaves(_marked(list(args.values())))))
-
-
-def _marked(argument: Any) -> Any:
-    """Add each list's length, so that flattening loses nothing."""
-    if isinstance(argument, list | tuple):
-        return [len(argument), *map(_marked, argument)]
-    return argument
-
-
-def _argument_key(leaf: Any) -> tuple[Any, Any]:
-    # 1, 1.0 and True are equal, but promote differently.
-    if isinstance(leaf, torch_private.SYMBOLIC_TYPES):
-        return type(leaf), size_key(leaf)
-    return type(leaf), leaf if isinstance(leaf, Hashable) else id(leaf)
 
 
 def _is_random(function: Any, args: dict[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -151,6 +151,8 @@ class PythonState:
 
 
 def _shallow_copy(container: Any) -> Any:
+    if type(container) in (dict, OrderedDict):
+        return dict(container)
     if isinstance(container, dict):
         # A lazy subclass may list keys that it does not store, and build new values when asked.
         stored = dict(dict.items(container))
@@ -202,7 +204,7 @@ def _is_same(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
     if isinstance(a, dict):
-        return a.keys() == b.keys() and all(_is_same(a[key], b[key]) for key in a)
+        return a.keys() == b.keys() and all(map(_is_same, a.values(), map(b.get, a)))
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(_is_same, a, b))
     if isinstance(a, np.ndarray):
