@@ -11,6 +11,7 @@ from shardplan.search.bounds.step_time import Bounds
 from shardplan.search.checkpointing.policies import recomputed_by_block, with_recomputed
 from shardplan.search.ilp.model import Model
 from shardplan.search.ilp.solvers import relax, round_off
+from shardplan.search.meshes import mirror_serves
 from shardplan.search.recipes.baselines import allowed_candidates
 from shardplan.search.recipes.tuning import best_of
 from shardplan.search.space import Space
@@ -88,3 +89,22 @@ def test_no_effort_and_no_recipe_to_start_from_is_not_taken_for_nothing_fits():
     search = {"effort": 1e-9, "pin": {"lm_head.weight": [1, -1]}}
     plan = plan_for(on_mesh("llama", MESH, search=search))
     assert plan.parameters["lm_head.weight"].dims_mapping == [[1], []]
+
+
+@pytest.mark.parametrize(("count", "searched"), [(1, (4, 2)), (4, (2, 4))])
+def test_a_mesh_is_left_to_its_mirror_only_where_both_have_the_same_best_plan(count, searched):
+    heads = {"args": {"num_attention_heads": 8, "num_key_value_heads": 8}}
+    node = {"device": "a100-40gb", "nodes": 1, "devices_per_node": 8}
+    problem = problem_for(on_mesh("llama", (4, 2), 8, cluster=node, model=heads))
+
+    def least_s(mesh):
+        space = Space(problem.factorings.on(mesh), problem.cost_model(mesh, count), count, {})
+        return Bounds(space, math.inf).seconds
+
+    assert mirror_serves(problem, searched[::-1], count)
+    assert not mirror_serves(problem, searched, count)
+    assert least_s(searched) == pytest.approx(least_s(searched[::-1]), rel=1e-3)
+    # With one sample both axes may split its sequence, and then their order counts.
+    assert not mirror_serves(problem, searched[::-1], 8)
+    two_nodes = problem.config.cluster.model_copy(update={"nodes": 2, "devices_per_node": 4})
+    assert not mirror_serves(problem.with_cluster(two_nodes), searched[::-1], count)

@@ -15,6 +15,7 @@ from shardplan.search.bounds.step_time import Bounds, Pruned
 from shardplan.search.correction import Corrector, Effort
 from shardplan.search.ilp.model import Model
 from shardplan.search.ilp.solvers import relax
+from shardplan.search.meshes import mirror_serves
 from shardplan.search.pins import ImpossiblePinError, Pins, required_strategies
 from shardplan.search.problem import Best, Problem, Progress
 from shardplan.search.solving import Solving
@@ -54,10 +55,12 @@ class Search:
     def over_meshes(self, meshes: Sequence[Mesh]) -> None:
         by_mesh, refusals = [], []
         for mesh in meshes:
-            counts, factored = (
-                self._problem.micro_batch_counts(mesh),
-                self._problem.factorings.on(mesh),
-            )
+            counts = self._problem.micro_batch_counts(mesh)
+            if mesh[::-1] in meshes and not self._pins:
+                counts = [n for n in counts if not mirror_serves(self._problem, mesh, n)]
+            if not counts:
+                continue
+            factored = self._problem.factorings.on(mesh)
             try:
                 required_strategies(factored, self._pins, self._problem.cost_model(mesh, counts[0]))
             except ImpossiblePinError as refusal:

@@ -3,7 +3,8 @@
 import math
 
 from shardplan.config import Config
-from shardplan.search.problem import divisors
+from shardplan.ir.sizes import BATCH
+from shardplan.search.problem import Problem, divisors
 from shardplan.sharding.layout import Mesh
 
 
@@ -21,6 +22,21 @@ def meshes(config: Config) -> list[Mesh]:
         if n <= 2 * max(node, needed) and (n <= node or n >= needed or n == 2 * node)
     ]
     return [(devices,), *((devices // n, n) for n in widths)]
+
+
+def mirror_serves(problem: Problem, mesh: Mesh, micro_batches: int) -> bool:
+    """Whether the mesh with its two axes swapped has the same plans, and is the one to search.
+
+    Inside one NVLink domain all ranks are equally near, so the order of axes matters only where
+    both split one sequence. That never pays while one of them has samples to share out.
+    """
+    if len(mesh) != 2 or problem.config.cluster.has_several_domains:
+        return False
+    (outer, inner), samples = mesh, problem.sizes(micro_batches)[BATCH]
+    if problem.factorings.on(mesh) is not problem.factorings.on((inner, outer)):
+        return False
+    # People expect the data axis to be the outer one.
+    return bool(samples % inner == 0 and (samples % outer != 0 or inner > outer))
 
 
 def refinements(mesh: Mesh, node: int) -> list[Mesh]:

@@ -299,14 +299,17 @@ class Factorings:
     def __init__(self, graph: Graph, batched: Sequence[str] = ()) -> None:
         self.graph = graph
         self._batched = batched
-        self._ops = list(dict.fromkeys(node.op for node in graph.nodes))
         self._by_width: dict[int, Factored] = {}
         self._by_rules: dict[Hashable, Factored] = {}
+
+    @cached_property
+    def _rules(self) -> dict[Op, Rule | None]:
+        return {op: rule_for(op) for op in dict.fromkeys(node.op for node in self.graph.nodes)}
 
     def on(self, mesh: Mesh) -> Factored:
         width = mesh[-1]
         if width not in self._by_width:
-            rules = {op: rule_for(op, width) for op in self._ops}
+            rules = {op: rule and rule.on_width(width) for op, rule in self._rules.items()}
             key = tuple(rules.values())
             if key not in self._by_rules:
                 self._by_rules[key] = Factored(self.graph, rules, self._batched)

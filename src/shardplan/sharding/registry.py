@@ -11,7 +11,6 @@ from importlib import import_module
 from typing import Literal
 
 from shardplan.ir.graph import Op, op_kind
-from shardplan.ir.sizes import quotient
 from shardplan.sharding.rule import Rule, RuleMismatchError
 
 RuleFunction = Callable[[Op], Rule | None]
@@ -72,11 +71,7 @@ def has_trait(op: Op | str, trait: Trait) -> bool:
 def rule_for(op: Op, width: int = 1) -> Rule | None:
     """The rule of `op` on a mesh whose innermost axis has `width` devices."""
     found = _look_up(op)
-    if found and found.fallback:
-        factor, fallback = found.fallback
-        if quotient(found.sizes.get(factor, 1), width) is None:
-            return fallback
-    return found
+    return found and found.on_width(width)
 
 
 def rule_names(op: Op) -> tuple[str, ...]:

@@ -69,6 +69,14 @@ class Rule:
     queries: str | None = None
     """Attention's factors, between which context parallelism chooses."""
 
+    def on_width(self, width: int) -> "Rule":
+        """The rule to use on a mesh whose innermost axis has `width` devices."""
+        if self.fallback:
+            factor, fallback = self.fallback
+            if quotient(self.sizes.get(factor, 1), width) is None:
+                return fallback
+        return self
+
 
 def rule(
     op: Op,

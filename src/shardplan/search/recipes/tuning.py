@@ -135,7 +135,7 @@ def _tune_micro_batches(tuners: Sequence["Tuner"], best: _BestTuned) -> None:
     is_hopeless = False
     for tuner in reversed(too_large):
         if (tuner is tuners[0] or not is_hopeless) and tuner.may_win:
-            is_hopeless |= not tuner.tune_checkpointing()
+            is_hopeless |= not tuner.tune_checkpointing(tuners)
 
 
 class Tuner:
@@ -167,9 +167,9 @@ class Tuner:
         return evaluated
 
     def may_fit_given(self, other: Evaluated) -> bool:
-        """`other` is this recipe with fewer micro-batches, and so with larger activations."""
-        shrinks = other.decisions.micro_batches / self._candidate.micro_batches
-        return other.simulation.peak.memory["activations"] * shrinks < other.limit
+        """`other` is this recipe with another micro-batch count. Activations scale with it."""
+        scale = other.decisions.micro_batches / self._candidate.micro_batches
+        return other.simulation.peak.memory["activations"] * scale < other.limit
 
     @property
     def may_win(self) -> bool:
@@ -180,14 +180,16 @@ class Tuner:
     def can_fit(self) -> bool:
         return self.offer(self.least).fits or (self._is_free and self.offer(_FULL).fits)
 
-    def tune_checkpointing(self) -> bool:
-        """Tries it selectively, and fully on the fewest blocks. Returns whether any can fit."""
-        if not self._is_free or not self.offer(_FULL).fits:
+    def tune_checkpointing(self, siblings: Sequence["Tuner"]) -> bool:
+        """Tries it selectively, and fully on the fewest blocks. Returns whether any can fit.
+        `siblings` have the same recipe, and other micro-batch counts."""
+        if not self._is_free or self._is_ruled_out(_FULL, siblings) or not self.offer(_FULL).fits:
             return False
         target = self._problem.config.train.other_trainer
         offloads = self._candidate.recipe.offload_inputs
-        if not offloads and (not target or "selective" in target.recompute):
-            self.offer(Checkpointing("selective"))
+        has_selective = not offloads and (not target or "selective" in target.recompute)
+        if has_selective and not self._is_ruled_out(_SELECTIVE, siblings):
+            self.offer(_SELECTIVE)
         if self._best.fits and self._least_s_with_some_blocks() >= self._best.to_beat:
             return True
         if not target:
@@ -195,6 +197,11 @@ class Tuner:
         elif target.recomputes_some_blocks and self._candidate.recipe.virtual_stages == 1:
             self._tune_all_stages_alike()
         return True
+
+    def _is_ruled_out(self, checkpointing: Checkpointing, siblings: Sequence["Tuner"]) -> bool:
+        """Until something fits, even a plan that is too large may be the smallest of all."""
+        known = (each._evaluated.get(checkpointing) for each in siblings)
+        return self._best.fits and not all(map(self.may_fit_given, filter(None, known)))
 
     def _least_s_with_some_blocks(self) -> float:
         """Recomputing a share of the blocks saves at most that share of the activations."""
@@ -270,7 +277,7 @@ class Tuner:
         return self._blocks
 
 
-_FULL = Checkpointing("full")
+_FULL, _SELECTIVE = Checkpointing("full"), Checkpointing("selective")
 
 
 class _FewestBlocks:
