@@ -15,8 +15,7 @@ from shardplan.config import load_config
 from shardplan.config.cluster import Cluster
 from shardplan.config.units import TYPED_BY_HAND
 from shardplan.cost.parts import without_network
-from shardplan.jobs.calibration.from_log import read_log
-from shardplan.jobs.step_log import StepLog
+from shardplan.jobs.step_log import StepLog, read_log
 
 RANK = """
 import sys
@@ -119,6 +118,7 @@ def test_a_log_of_times_alone_needs_its_plan_and_corrects_the_step(tmp_path, cap
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "is empty"),
         ("loss 4.3", "is not a log"),
         ('{"step": 5, "time_s": NaN}', "is not a log"),
         ('{"step": 1, "time_s": 1}', "at least 4 steps"),

@@ -42,7 +42,7 @@ def test_spellings_of_a_device(typed: str, preset: str) -> None:
     ("typed", "message"),
     [
         ("a100", "ambiguous: write a100-40gb or a100-80gb"),
-        ("h100-smx", "did you mean h100-sxm"),
+        ("h100-smx", "Did you mean h100-sxm"),
         ("a100-40gb pcie", "unknown device"),
         ("h200 nvl", "unknown device"),
         ("", "The presets are a100-40gb"),

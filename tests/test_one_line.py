@@ -69,6 +69,11 @@ def test_a_cluster_that_is_unclear_is_refused(text):
         cluster_keys(text)
 
 
+def test_a_cluster_file_in_place_of_a_preset_is_told_its_key():
+    with refused("--set cluster.file=ours.toml"):
+        cluster_keys("ours.toml")
+
+
 @long
 def test_pasting_a_baselines_set_gives_that_baseline(capsys):
     flags = [*FLAGS, "--set", "cluster.memory_limit=3.3 MB", "--set", "search.pipeline_stages=auto"]

@@ -110,6 +110,13 @@ def test_round_trip_gives_the_same_settings_and_estimate(tmp_path, name):
         assert again.estimate == plan.estimate, plan.source.overrides
 
 
+def test_megatrons_flags_for_the_model_are_assumed_to_be_the_configs(tmp_path):
+    (tmp_path / "run.sh").write_text("--micro-batch-size 1 --swiglu --norm-epsilon 1e-5 --seed 3")
+    job = their_job(tmp_path / "run.sh", None, JOB)
+    assert job.not_modelled == {tmp_path / "run.sh": ["--seed"]}
+    assert any("norms" in line for line in job.assumed)
+
+
 # These are the shapes of torchtitan's `qwen3_moe_debug`.
 EXPERTS = [
     *JOB,

@@ -13,6 +13,8 @@ from shardplan.jobs.topology import Flags, is_a_rank, node_count, resolve
 
 if TYPE_CHECKING:
     from shardplan.jobs.calibration.from_log import Lesson
+    from shardplan.jobs.step_log import Log
+    from shardplan.plan import Plan
 
 _MOST_CPU_RANKS = 4
 
@@ -56,7 +58,7 @@ def command(
     if log:
         if cpu or flags != Flags():
             raise InputError("--log starts no ranks, so it takes no --cpu and no launch flags.")
-        text = _from_log(log, plan, output)
+        text = _from_log(*_log_and_plan(log, plan, output))
     elif is_a_rank(os.environ):
         launching.refuse_flags(flags)
         text = run_as_rank("calibrate", {"on_cpu": cpu})
@@ -76,15 +78,10 @@ def command(
         out.print(f"Wrote {output}. Name it as `file` in a config's [cluster].", soft_wrap=True)
 
 
-def _from_log(log_path: Path, path: Path | None, output: Path) -> str:
-    from shardplan.api.planning import cached_trace, problem_of
-    from shardplan.cli.plan import progress
-    from shardplan.config import LoadedConfig
-    from shardplan.jobs.calibration.cluster_file import cluster_file_text
-    from shardplan.jobs.calibration.from_log import learn, read_log
+def _log_and_plan(log_path: Path, path: Path | None, output: Path) -> tuple["Log", "Plan", Path]:
+    """It needs no torch, so a wrong file is refused at once."""
+    from shardplan.jobs.step_log import read_log
     from shardplan.plan.io import runnable_plan
-    from shardplan.program.staleness import first_difference
-    from shardplan.program.upgrade import upgraded
 
     log = read_log(log_path)
     if path is None and log.plan and not log.plan.exists():
@@ -99,6 +96,18 @@ def _from_log(log_path: Path, path: Path | None, output: Path) -> str:
         )
     if output.exists() and any(output.samefile(each) for each in (path, log_path)):
         raise InputError(f"The output {output} would overwrite an input. Name another file.")
+    return log, plan, path
+
+
+def _from_log(log: "Log", plan: "Plan", path: Path) -> str:
+    from shardplan.api.planning import cached_trace, problem_of
+    from shardplan.cli.plan import progress
+    from shardplan.config import LoadedConfig
+    from shardplan.jobs.calibration.cluster_file import cluster_file_text
+    from shardplan.jobs.calibration.from_log import learn
+    from shardplan.program.staleness import first_difference
+    from shardplan.program.upgrade import upgraded
+
     # The run had the plan's own config, whatever its file says by now.
     loaded = LoadedConfig(plan.config, plan.source.directory(path), [])
     with progress() as report_progress, cached_trace(loaded, report_progress) as entry:

@@ -353,8 +353,8 @@ def preset_name(name: str) -> str:
     if matches:
         raise ValueError(f"device {name!r} is ambiguous: write {' or '.join(matches)}")
     nearest = difflib.get_close_matches(name.lower(), PRESETS, n=3, cutoff=0.5)
-    hint = f"did you mean {' or '.join(nearest)}? " if nearest else ""
+    hint = f"Did you mean {' or '.join(nearest)}? " if nearest else ""
     raise ValueError(
-        f"unknown device {name!r}; {hint}The presets are {', '.join(PRESETS)}. "
+        f"unknown device {name!r}. {hint}The presets are {', '.join(PRESETS)}. "
         "For other hardware, name the closest and override its figures"
     )

@@ -53,6 +53,11 @@ class Shorthand:
 
 def cluster_keys(text: str) -> dict[str, object]:
     """`16xh100` is two nodes of eight. CPU ranks are all on one machine."""
+    if text.endswith(".toml"):
+        raise InputError(
+            f"--cluster {text}: it takes a preset, such as 8xh100. For a cluster file, write "
+            f"--set cluster.file={text}."
+        )
     match = _CLUSTER.fullmatch(text)
     devices = int(re.sub("[,_]", "", match[1] or "1")) if match else 0
     if not match or not devices:

@@ -76,20 +76,23 @@ class WeightCost:
         return self.shard + self.gradient + self.optimizer_state
 
 
-_WEIGHTS = Cache[WeightCost]()
+_BY_PARAMETER = Cache[WeightCost]()
+_BY_KIND = Cache[WeightCost]()
+"""Parameters of one type that are stored alike share a cost."""
 
 
 def weight_cost(
     cost_model: CostModel, factored: Factored, value: int, storage: Storage
 ) -> WeightCost:
-    known, own_key = cost_model.entries(_WEIGHTS), (factored, value, storage)
-    if (cost := known.get(own_key)) is None:
+    known, key = cost_model.entries(_BY_PARAMETER), (factored, value, storage)
+    if (cost := known.get(key)) is None:
         kind, atoms = factored.graph.types[value], factored.atoms[value]
         stored_as = weight_format(cost_model.config.train, factored, value)
-        like_key = kind, id(atoms), storage.layout, storage.stored, stored_as
-        if like_key not in known:
-            known[like_key] = _weight_cost(cost_model, kind, atoms, storage, stored_as)
-        cost = known[own_key] = known[like_key]
+        alike = cost_model.entries(_BY_KIND)
+        kind_key = kind, id(atoms), storage.layout, storage.stored, stored_as
+        if kind_key not in alike:
+            alike[kind_key] = _weight_cost(cost_model, kind, atoms, storage, stored_as)
+        cost = known[key] = alike[kind_key]
     return cost
 
 

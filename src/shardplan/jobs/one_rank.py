@@ -24,7 +24,8 @@ from shardplan.jobs.lone_rank import LoneRank, fill_with_noise, fullest_rank, gi
 from shardplan.jobs.machine import check_one_rank, this_machine
 from shardplan.jobs.meter import peak_bytes, training_state
 from shardplan.jobs.outcome import JobFailedError
-from shardplan.jobs.step_log import PROFILED_STEP, StepLog, profiled
+from shardplan.jobs.profiling import profiled
+from shardplan.jobs.step_log import PROFILED_STEP, StepLog
 from shardplan.jobs.steps import PlannedOptimizer
 from shardplan.models import ModelSource
 from shardplan.plan import Plan

@@ -6,15 +6,10 @@ One step is profiled, and its line also has what `calibrate` needs to tell the p
 import hashlib
 import json
 import math
-import os
-import time
-from collections import defaultdict
-from collections.abc import Callable
+import statistics
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile, supported_activities
+from typing import Any, get_args
 
 from shardplan.cost.parts import Part
 from shardplan.errors import InputError
@@ -22,7 +17,6 @@ from shardplan.plan import Plan, dumps, read_plan
 
 PROFILED_STEP = 3
 """The first makes the optimizer's state, and the second is metered."""
-_MATMULS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "_scaled_mm"}
 
 
 def plan_digest(plan: Plan) -> str:
@@ -50,35 +44,48 @@ class StepLog:
         self._file.close()
 
 
-def profiled(step: Callable[[], object], on_gpu: bool, is_wanted: bool = True) -> dict[Part, float]:
-    """Runs a step, and returns the seconds of those parts of it that torch's profiler sees."""
-    if not is_wanted or (on_gpu and ProfilerActivity.CUDA not in supported_activities()):
-        step()
-        return {}
-    # Below this level the profiler announces its start and its end on every rank.
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as trace:
-        start, busy = time.perf_counter(), time.thread_time()
-        step()
-        idle_s = time.perf_counter() - start - (time.thread_time() - busy)
-    found = defaultdict[Part, float](float)
-    for event in trace.events():
-        if on_gpu:
-            for kernel in event.kernels if event.device_type == DeviceType.CPU else ():
-                found[_part_of(event.name, kernel.name)] += kernel.duration / 1e6
-        elif event.name.startswith("aten::"):
-            found[_part_of(event.name)] += event.self_cpu_time_total / 1e6
-    if not on_gpu:  # gloo has threads of its own, for which this one sleeps.
-        found["collectives"] = max(idle_s, 0)
-    return dict(found)
+@dataclass(frozen=True)
+class Log:
+    step_s: float
+    plan: Path | None = None
+    is_alone: bool = False
+    parts_s: tuple[tuple[Part, float], ...] = ()
+    plan_digest: str | None = None
+
+    def is_of(self, plan: Plan) -> bool:
+        return self.plan_digest in (None, plan_digest(plan))
 
 
-def _part_of(op: str, kernel: str = "") -> Part:
-    name = op.removeprefix("aten::")
-    if kernel.lower().startswith("nccl"):
-        return "collectives"
-    if kernel.startswith(("Memcpy HtoD", "Memcpy DtoH")):
-        return "host copies"
-    if "attention" in name or "attention" in kernel:
-        return "attention"
-    return "matmuls" if name in _MATMULS or "conv" in name else "memory-bound kernels"
+def read_log(path: Path) -> Log:
+    try:
+        *lines, last = path.read_text(encoding="utf-8").split("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path}: cannot read the log: {error}") from None
+    if not any(line.strip() for line in (*lines, last)):
+        raise InputError(f"{path} is empty: the run ended before its first step. Run it again.")
+    # A job that was killed may have left half of its last line.
+    if not lines or last.rstrip().endswith("}"):
+        lines.append(last)
+    try:
+        records: list[dict[str, Any]] = [json.loads(line) for line in lines if line.strip()]
+        times = [_seconds(each["time_s"]) for each in records if each["step"] > PROFILED_STEP]
+        about = next((each for each in records if "parts_s" in each), None)
+        if times and about:
+            parts = [(p, _seconds(s)) for p, s in about["parts_s"].items() if p in get_args(Part)]
+            plan, is_alone = Path(about["plan"]), bool(about["one_rank"])
+            digest = about.get("plan_digest")
+            return Log(statistics.median(times), plan, is_alone, tuple(parts), digest)
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise InputError(f"{path} is not a log that `shardplan apply --log` wrote.") from None
+    if not times or not statistics.median(times):
+        raise InputError(
+            f"{path} has no step after the first {PROFILED_STEP}, which warm up and are measured. "
+            f"Run at least {PROFILED_STEP + 1} steps."
+        )
+    return Log(statistics.median(times))
+
+
+def _seconds(value: Any) -> float:
+    if not 0 <= value < math.inf:
+        raise ValueError(value)
+    return float(value)

@@ -15,7 +15,8 @@ from shardplan.hf.config import silenced
 from shardplan.hf.quantization_config import unreadable
 from shardplan.jobs.data import synthetic_batches, text_batches
 from shardplan.jobs.machine import LARGEST_WHOLE_MODEL, weight_bytes
-from shardplan.jobs.step_log import PROFILED_STEP, StepLog, profiled
+from shardplan.jobs.profiling import profiled
+from shardplan.jobs.step_log import PROFILED_STEP, StepLog
 from shardplan.jobs.steps import Trainer, measured_costs
 from shardplan.models import ModelSource
 from shardplan.plan import read_plan

@@ -21,6 +21,26 @@ _CP_TYPES = {"gather": "p2p", "all-to-all": "a2a"}
 _EP_OVERLAP = "--overlap-moe-expert-parallel-comm"
 _FP8_RECIPES = {"fp8": ("hybrid", "tensorwise"), "mxfp8": ("e4m3", "mxfp8")}
 _MOST_LAYOUT = 100_000
+_MODEL_DETAILS = (
+    "--kv-channels",
+    "--vocab-size",
+    "--normalization",
+    "--norm-epsilon",
+    "--swiglu",
+    "--disable-bias-linear",
+    "--add-qkv-bias",
+    "--qk-layernorm",
+    "--untie-embeddings-and-output-weights",
+    "--position-embedding-type",
+    "--max-position-embeddings",
+    "--rotary-base",
+    "--use-rope-scaling",
+    "--rope-scaling-factor",
+    "--attention-dropout",
+    "--hidden-dropout",
+    "--moe-router-pre-softmax",
+)
+"""The config's model is the one that is priced, and only its main sizes are compared."""
 
 
 def model_flags(shapes: Architecture) -> Flags:
@@ -150,6 +170,8 @@ def read(flags: Table, found: Imported) -> None:
     for field, flag in (_SHAPES | others).items():
         if size := flags.count(flag):
             found.shapes[field] = flag, size
+    if [flag for flag in _MODEL_DETAILS if flags.present(flag)]:
+        found.assumed.append("the model's vocabulary, norms, biases and dropout are the config's")
     degrees = {degree: flags.count(flag) or 1 for degree, flag in _DEGREES.items()}
     data_ranks = found.ranks_left(flags, **{key: n for key, n in degrees.items() if key != "ep"})
     replicas = data_ranks

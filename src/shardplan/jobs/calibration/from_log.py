@@ -1,18 +1,12 @@
 """Compares a real run's log with its plan's estimate, part by part, and corrects the cluster."""
 
-import json
-import math
-import statistics
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple
 
 from shardplan.config import Cluster
 from shardplan.cost.parts import HOST, KERNELS, Part, factor_for, slowed, without_network
 from shardplan.cost.simulator import SimulatedStage
-from shardplan.errors import InputError
 from shardplan.jobs.lone_rank import fullest_rank
-from shardplan.jobs.step_log import PROFILED_STEP, plan_digest
+from shardplan.jobs.step_log import Log
 from shardplan.plan import Plan
 from shardplan.search.problem import Problem
 
@@ -21,18 +15,6 @@ _TOO_SMALL = 0.01
 _MOST_FOR_THE_HOST = 3
 """A GPU's step that only a far slower host would explain was slow for some other reason."""
 _MOST_FOR_THE_REST = 1000
-
-
-@dataclass(frozen=True)
-class Log:
-    step_s: float
-    plan: Path | None = None
-    is_alone: bool = False
-    parts_s: tuple[tuple[Part, float], ...] = ()
-    plan_digest: str | None = None
-
-    def is_of(self, plan: Plan) -> bool:
-        return self.plan_digest in (None, plan_digest(plan))
 
 
 class Finding(NamedTuple):
@@ -47,39 +29,6 @@ class Lesson(NamedTuple):
     findings: list[Finding]
     corrected_s: float
     """The step's estimate on `cluster`."""
-
-
-def read_log(path: Path) -> Log:
-    try:
-        *lines, last = path.read_text(encoding="utf-8").split("\n")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"{path}: cannot read the log: {error}") from None
-    # A job that was killed may have left half of its last line.
-    if not lines or last.rstrip().endswith("}"):
-        lines.append(last)
-    try:
-        records: list[dict[str, Any]] = [json.loads(line) for line in lines if line.strip()]
-        times = [_seconds(each["time_s"]) for each in records if each["step"] > PROFILED_STEP]
-        about = next((each for each in records if "parts_s" in each), None)
-        if times and about:
-            parts = [(p, _seconds(s)) for p, s in about["parts_s"].items() if p in get_args(Part)]
-            plan, is_alone = Path(about["plan"]), bool(about["one_rank"])
-            digest = about.get("plan_digest")
-            return Log(statistics.median(times), plan, is_alone, tuple(parts), digest)
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise InputError(f"{path} is not a log that `shardplan apply --log` wrote.") from None
-    if not times or not statistics.median(times):
-        raise InputError(
-            f"{path} has no step after the first {PROFILED_STEP}, which warm up and are measured. "
-            f"Run at least {PROFILED_STEP + 1} steps."
-        )
-    return Log(statistics.median(times))
-
-
-def _seconds(value: Any) -> float:
-    if not 0 <= value < math.inf:
-        raise ValueError(value)
-    return float(value)
 
 
 class _Estimates:
