@@ -4,6 +4,7 @@ Name scenarios or timing groups to run only those; `plans` and `timings` stand f
 Exits with 1 if a target is missed.
 """
 
+import compileall
 import json
 import math
 import os
@@ -21,6 +22,7 @@ from typing import NamedTuple
 from published_layouts import published_layouts
 from scenarios import SCENARIOS, Scenario
 
+import shardplan
 from shardplan.api.planning import cached_trace
 from shardplan.config import load_config
 from shardplan.plan.model import Source
@@ -238,6 +240,8 @@ def main(names):
         sys.exit(f"No {unknown[0]}. Choose from: {' '.join(groups | TIMINGS | SCENARIOS)}")
     # A child's peak memory starts from its parent's, so these come before torch is loaded here.
     if timings := [TIMINGS[name] for name in names if name in TIMINGS]:
+        # pip has compiled the floor's libraries, and compiles ours too unless it is editable.
+        compileall.compile_dir(Path(shardplan.__file__).parent, quiet=1)
         header("`plan`", "time", "peak memory", "floor", "ratio", "target", "met")
         for each in timings:
             each()

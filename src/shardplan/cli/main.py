@@ -140,8 +140,9 @@ def _skip_garbage_collection() -> None:
 
 
 def _collect_garbage_rarely() -> None:
-    """Importing, tracing and searching make millions of objects that last, and few cycles."""
-    gc.set_threshold(200_000, 20, 20)
+    """Importing, tracing and searching make millions of objects that last, and few cycles.
+    This looks for those only after about a gigabyte of growth."""
+    gc.set_threshold(10_000_000, 2, 2)
     atexit.register(gc.freeze)
 
 

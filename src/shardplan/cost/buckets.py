@@ -50,20 +50,15 @@ _BUCKETS = Cache[list[BucketCost]]()
 def bucket_costs(
     program: Program, segment: LoweredSegment, cost_model: CostModel
 ) -> list[BucketCost]:
-    decisions, graph = program.decisions, program.decisions.factored.graph
-    shared = tuple(graph.parameters[name] in segment.finished for name in segment.parameters)
-    slots = tuple(segment.inputs.index(graph.parameters[name]) for name in segment.parameters)
-    storages = tuple(decisions.parameters[name] for name in segment.parameters)
-    hidden = tuple(segment.inputs[slot] in decisions.factored.hidden_matrices for slot in slots)
-    in_fp8 = tuple(segment.inputs[slot] in decisions.factored.fp8_weights for slot in slots)
-    key = segment.body, shared, slots, storages, hidden, in_fp8
-    known = cost_model.entries(_BUCKETS)
-    if key not in known:
-        known[key] = []
+    decisions, known = program.decisions, cost_model.entries(_BUCKETS)
+    storages = tuple([decisions.parameters[name] for name in segment.parameters])
+    key = segment.body, segment.weight_uses, storages
+    if (costs := known.get(key)) is None:
+        costs = known[key] = []
         for bucket in buckets_of(program, segment, cost_model.backend):
             members = [
                 weight_cost(cost_model, decisions.factored, segment.inputs[m.slot], m.storage)
                 for m in bucket.members
             ]
-            known[key].append(BucketCost(bucket, members, cost_model))
-    return known[key]
+            costs.append(BucketCost(bucket, members, cost_model))
+    return costs

@@ -100,6 +100,8 @@ class LoweredSegment(Segment):
     """Those that it is the first in its virtual stage to use."""
     finished: tuple[int, ...]
     """The inputs that no later segment reads. For a parameter, only its virtual stage counts."""
+    weight_uses: Hashable
+    """See `Wiring`."""
     has_backward: bool
 
 
@@ -168,13 +170,15 @@ class Program:
     def parameter_stages(self) -> dict[str, list[int]]:
         """The pipeline stages that hold each parameter."""
         count, names = self.decisions.pipeline_stages, self.decisions.factored.graph.parameters
+        if count == 1:
+            return {name: [0] for name in names}
         users: dict[str, set[int]] = {name: set() for name in names}
         for stage in range(count):
             for k in self.segments_on(stage):
                 for name in self.segments[k].parameters:
                     users[name].add(stage)
         used = {name: sorted(found) for name, found in users.items() if found}
-        return {name: used.get(name) or [_stage_nearest(name, used, count)] for name in users}
+        return {name: used.get(name) or [_stage_nearest(name, used)] for name in users}
 
     @cached_property
     def reaches_gradient(self) -> frozenset[int]:
@@ -196,9 +200,9 @@ def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
     results = [(value, factored.rows_layout(value, decisions.data_axes)) for value in wanted]
     results += [(value, factored.atoms[value].replicated) for value in graph.updates.values()]
     layouts = source_layouts(factored, decisions.data_axes, decisions.parameters)
-    policies: dict[int, list[tuple[int, ActivationPolicy]]] = {}
-    for (index, slot), policy in decisions.policies.items():
-        policies.setdefault(index, []).append((slot, policy))
+    policies: dict[int, tuple[Hashable, ...]] = {}
+    for (index, slot), policy in sorted(decisions.policies.items()):
+        policies[index] = (*policies.get(index, ()), slot, policy)
     bodies, segments = _BODIES.setdefault(factored, {}), []
     wirings, updates = wire_segments(factored, wanted, decisions.cuts), set(graph.updates.values())
     for each in wirings:
@@ -209,12 +213,12 @@ def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
             each.shape,
             tuple([layouts[value] for value in each.inputs]),
             tuple([decisions.strategies[index] for index in each.nodes]),
-            tuple([tuple(sorted(policies[i])) if i in policies else () for i in each.nodes]),
+            tuple(map(policies.get, each.nodes)),
             exports,
             whole,
         )
-        if key not in bodies:
-            bodies[key] = _lower_body(decisions, each, layouts, exports, whole)
+        if (body := bodies.get(key)) is None:
+            body = bodies[key] = _lower_body(decisions, each, layouts, exports, whole)
         for value, is_whole in zip(each.outputs, whole, strict=True):
             index = graph.producers[value]
             position = graph.nodes[index].outputs.index(value)
@@ -222,9 +226,9 @@ def lower(decisions: Decisions, *, with_outputs: bool = False) -> Program:
             layouts[value] = factored.atoms[value].replicated if is_whole else made
         outputs = each.outputs + tuple(value for value, _ in exports)
         tracked = any(graph.types[value].differentiable for value in outputs)
-        wiring = each.inputs, outputs, each.parameters, each.finished
+        wiring = each.inputs, outputs, each.parameters, each.finished, each.weight_uses
         segments.append(
-            LoweredSegment(each.segment.nodes, each.segment.kind, bodies[key], *wiring, tracked)
+            LoweredSegment(each.segment.nodes, each.segment.kind, body, *wiring, tracked)
         )
     offloads = "offload" in decisions.policies.values()
     virtual_stages = virtual_stages_of(
@@ -291,11 +295,11 @@ def _lower_body(
     return Body(tuple(range(len(each.inputs))), tuple(returned), tuple(instructions))
 
 
-def _stage_nearest(unused: str, homes: Mapping[str, list[int]], stages: int) -> int:
+def _stage_nearest(unused: str, homes: Mapping[str, list[int]]) -> int:
     """A parameter that no op reads, such as an inactive adapter's, is stored with the closest
     module that does run. It is then in place if the script starts to use it."""
     module = unused
-    while stages > 1 and module:
+    while module:
         module = module.rpartition(".")[0]
         for name, found in homes.items():
             if name.startswith(f"{module}."):

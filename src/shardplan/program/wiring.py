@@ -24,6 +24,8 @@ class Wiring:
     finished: tuple[int, ...]
     shape: object
     """Equal for wirings that differ in nothing but the values that they connect to."""
+    weight_uses: Hashable = ()
+    """Equal for wirings whose parameters have the same slots, lifetimes and formats."""
 
 
 _WIRINGS: WeakKeyDictionary[Factored, dict[Hashable, list[Wiring]]] = WeakKeyDictionary()
@@ -96,5 +98,11 @@ def _with_parameters(factored: Factored, virtual_stage: list[Wiring]) -> list[Wi
         weights = tuple(value for value in each.inputs if first.get(value) is each)
         finished = tuple(v for v in each.inputs if v in each.finished or last.get(v) is each)
         parameters = tuple(names[value] for value in weights)
-        wirings.append(replace(each, parameters=parameters, weights=weights, finished=finished))
+        kinds = finished, factored.hidden_matrices, factored.fp8_weights
+        uses = tuple((each.inputs.index(v), *(v in kind for kind in kinds)) for v in weights)
+        wirings.append(
+            replace(
+                each, parameters=parameters, weights=weights, finished=finished, weight_uses=uses
+            )
+        )
     return wirings

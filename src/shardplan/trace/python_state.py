@@ -21,6 +21,8 @@ _DEEPEST = 6
 _MOST_ITEMS_FOLLOWED = 1000
 _ABSENT = object()
 _PLAIN = (bool, int, float, complex, str, bytes, torch.dtype, torch.device, type(None))
+_LEAVES = (*_PLAIN, Tensor)
+_CONTAINERS = dict, list, tuple, set, deque
 
 
 @dataclass(eq=False)
@@ -79,13 +81,13 @@ class PythonState:
             function.cache_clear()
 
     def _visit(self, thing: Any, label: str, depth: int) -> None:
-        if isinstance(thing, (*_PLAIN, Tensor)) or id(thing) in self._seen or depth > _DEEPEST:
+        if isinstance(thing, _LEAVES) or id(thing) in self._seen or depth > _DEEPEST:
             return
         self._seen[id(thing)] = thing
-        if isinstance(thing, dict | list | set | deque):
-            self._add_container(thing, label)
-        if isinstance(thing, dict | list | tuple | deque):
-            if len(thing) <= _MOST_ITEMS_FOLLOWED:
+        if isinstance(thing, _CONTAINERS):
+            if not isinstance(thing, tuple):
+                self._add_container(thing, label)
+            if not isinstance(thing, set) and 0 < len(thing) <= _MOST_ITEMS_FOLLOWED:
                 for key, item in _items(_shallow_copy(thing)):
                     self._visit(item, f"{label}[{key!r}]", depth + 1)
         elif isinstance(thing, FunctionType):

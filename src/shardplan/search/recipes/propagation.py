@@ -6,7 +6,9 @@ one of its weight's factors keeps that split (row-parallel); any other splits it
 op that has one, and expert parallelism sends each token to the rank that holds its expert.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from shardplan.config.model import Recipe
 from shardplan.cost.model import Cache, CostModel
@@ -55,33 +57,59 @@ def recipe_decisions(
     return Decisions(factored, mesh, axes.data, micro_batches, strategies, parameters)
 
 
+class _Role(NamedTuple):
+    """With the layouts of its inputs, this decides how a recipe splits an op."""
+
+    signature: Signature
+    weights: tuple[bool, ...]
+    """For each input, whether it is made from parameters alone."""
+    is_weighted: bool
+    is_router: bool
+
+
+_ROLES: WeakKeyDictionary[Factored, list[_Role]] = WeakKeyDictionary()
+
+
+def _roles(factored: Factored) -> list[_Role]:
+    routers = _routers(factored)
+    return [
+        _Role(
+            factored.signatures[index],
+            tuple(value in factored.from_weights_alone for value in node.inputs),
+            node.outputs[0] in factored.weighted,
+            index in routers,
+        )
+        for index, node in enumerate(factored.graph.nodes)
+    ]
+
+
 class _Propagation:
     def __init__(
         self, factored: Factored, recipe: Recipe, axes: DegreeAxes, cost_model: CostModel
     ) -> None:
         self.factored, self.recipe, self.axes, self.cost_model = factored, recipe, axes, cost_model
         self.graph, self.mesh = factored.graph, cost_model.mesh
-        self.routers = _routers(factored)
+        if factored not in _ROLES:
+            _ROLES[factored] = _roles(factored)
+        self.roles = _ROLES[factored]
 
     def strategies(self) -> list[Strategy]:
         factored, graph = self.factored, self.graph
         layouts = source_layouts(factored, self.axes.data, {})
         chosen: dict[Hashable, Strategy] = {}
         strategies = []
-        for index, node in enumerate(graph.nodes):
-            given = [layouts.get(value) for value in node.inputs]
-            weights = [value in factored.from_weights_alone for value in node.inputs]
-            is_weighted = node.outputs[0] in factored.weighted
-            key = factored.signatures[index], is_weighted, index in self.routers, *given, *weights
-            if key not in chosen:
-                chosen[key] = self._choose(index, given, weights)
-            strategies.append(chosen[key])
-            for value, layout in zip(node.outputs, chosen[key].outputs, strict=True):
-                layouts.setdefault(value, layout)
+        for index, (node, role) in enumerate(zip(graph.nodes, self.roles, strict=True)):
+            given = tuple(map(layouts.get, node.inputs))
+            if (strategy := chosen.get((role, given))) is None:
+                strategy = chosen[role, given] = self._choose(index, given)
+            strategies.append(strategy)
+            for position, value in enumerate(node.outputs):
+                layouts.setdefault(value, strategy.outputs[position])
         # A weight that is transposed or scaled before use is split as its reader needs it.
-        for index in reversed(range(len(graph.nodes))):
+        made = factored.from_weights_alone - factored.parameter_names.keys()
+        for index in sorted({graph.producers[value] for value in made}, reverse=True):
             value, signature = graph.nodes[index].outputs[0], factored.signatures[index]
-            if value in factored.from_weights_alone and (readers := graph.consumers.get(value)):
+            if value in made and (readers := graph.consumers.get(value)):
                 needed = strategies[readers[0][0]].inputs[readers[0][1]]
                 pairs = zip(signature.outputs[0], needed.splits, strict=True)
                 tensor = (self.axes.tensor,)
@@ -93,8 +121,8 @@ class _Propagation:
                     strategies[index] = signature.strategy(merged if is_valid else splits)
         return strategies
 
-    def _choose(self, index: int, given: list[Layout | None], weights: list[bool]) -> Strategy:
-        signature, axes = self.factored.signatures[index], self.axes
+    def _choose(self, index: int, given: Sequence[Layout | None]) -> Strategy:
+        signature, weights, axes = self.roles[index].signature, self.roles[index].weights, self.axes
         arriving = {
             axis: factor
             for factors, layout in reversed(list(zip(signature.inputs, given, strict=True)))
@@ -115,7 +143,7 @@ class _Propagation:
         if tokens is not None and not signature.rule.queries:
             splits[tokens] = axes.context
         if axes.tensor is not None:
-            factor = self._tensor_factor(index, arriving, given, weights, samples)
+            factor = self._tensor_factor(index, arriving, given, samples)
             if factor is not None:
                 splits[factor] = (*splits.get(factor, ()), axes.tensor)
         if signature.rule.queries or has_trait(signature.op, "scan"):
@@ -131,7 +159,7 @@ class _Propagation:
         signature, axes = self.factored.signatures[index], self.axes.context
         if not axes:
             return None
-        if self.graph.nodes[index].outputs[0] not in self.factored.weighted:
+        if not self.roles[index].is_weighted:
             # Positions and labels are small, and their readers slice them. Masks are not small.
             return signature.query_factor
         if arriving.get(axes[0]) in signature.length_factors:
@@ -160,11 +188,11 @@ class _Propagation:
         self,
         index: int,
         arriving: Mapping[int, int],
-        given: list[Layout | None],
-        weights: list[bool],
+        given: Sequence[Layout | None],
         samples: int | None,
     ) -> int | None:
-        signature, axis = self.factored.signatures[index], self.axes.tensor or 0
+        role, axis = self.roles[index], self.axes.tensor or 0
+        signature, weights = role.signature, role.weights
         sizes = [self.cost_model.number(size) for size in signature.sizes]
         usable = [
             f for f, n in enumerate(sizes) if f != samples and smallest_part(n, self.mesh, [axis])
@@ -174,7 +202,7 @@ class _Propagation:
                 return next((f for f in usable if f in signature.summed), None)
             return next(iter(signature.numbers(signature.rule.senders)[-1:]), None)
         is_projection = signature.rule.heavy and not has_trait(signature.op, "attention")
-        if is_projection and any(weights) and index not in self.routers:
+        if is_projection and any(weights) and not role.is_router:
             slot = max(
                 (i for i, w in enumerate(weights) if w), key=lambda i: len(signature.inputs[i])
             )
