@@ -15,6 +15,7 @@ from shardplan.config import load_config
 from shardplan.config.cluster import Cluster
 from shardplan.config.units import TYPED_BY_HAND
 from shardplan.cost.parts import without_network
+from shardplan.jobs.calibration.from_log import learn
 from shardplan.jobs.step_log import StepLog, read_log
 
 RANK = """
@@ -140,6 +141,39 @@ def test_a_log_is_refused_for_another_plan_and_read_if_its_last_line_is_cut(tmp_
     assert main(command) == 0
     plan_for(on_mesh("llama", (2,), recipe={"dp_replicate": 2})).save(path)
     assert main(command) == 2 and "another plan" in capsys.readouterr().err
+
+
+def test_parts_of_a_slow_profiled_step_are_scaled_to_the_usual_step(tmp_path):
+    plan, _, log = plan_and_log(tmp_path, lambda seconds: {"matmuls": 2 * seconds}, 2)
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    records[2]["time_s"] *= 4
+    log.write_text("\n".join(map(json.dumps, records)))
+    lesson = learn(plan, problem_for(plan.config), read_log(log))
+    matmuls, host = lesson.findings
+    assert matmuls.measured_s == pytest.approx(lesson.step.measured_s / 2)
+    assert host.measured_s > 0 and not lesson.unexplained_s
+
+
+def test_only_a_cluster_file_is_overwritten(tmp_path, capsys):
+    _, path, log = plan_and_log(tmp_path, lambda seconds: {"matmuls": seconds / 2}, 2)
+    config, cluster = tmp_path / "job.toml", tmp_path / "c.toml"
+    config.write_text('[model]\nhf_type = "gpt2"\n[cluster]\ndevice = "cpu"')
+    for output in (config, path, log):
+        before = output.read_bytes()
+        assert main(["calibrate", "--log", str(log), "-o", str(output)]) == 2
+        assert "not a cluster file" in capsys.readouterr().err and output.read_bytes() == before
+    assert main(["calibrate", "-o", str(config)]) == 2
+    cluster.write_text('[cluster]\ndevice = "cpu"')
+    assert main(["calibrate", "--log", str(log), "-o", str(cluster)]) == 0
+    assert "op_overhead" in cluster.read_text()
+
+
+def test_a_measured_figure_that_the_config_overrides_is_pointed_out(tmp_path):
+    (tmp_path / "c.toml").write_text('device = "h100"\nnodes = 1\nhost_bandwidth = "9 GB/s"')
+    job = ["model.hf_type=gpt2", "batch.global_size=8", "batch.seq_len=8", "cluster.file=c.toml"]
+    assert load_config(None, [*job, "cluster.nodes=1"], tmp_path).notes == []
+    (note,) = load_config(None, [*job, "cluster.host_bandwidth=20 GB/s"], tmp_path).notes
+    assert "cluster.host_bandwidth overrides" in note
 
 
 def test_a_cluster_file_of_another_device_is_pointed_out(tmp_path):

@@ -8,6 +8,7 @@ import typer
 
 from shardplan.cli import launching
 from shardplan.cli.console import out
+from shardplan.config.units import format_seconds
 from shardplan.errors import InputError, StalePlanError
 from shardplan.jobs.topology import Flags, is_a_rank, node_count, resolve
 
@@ -45,12 +46,18 @@ def command(
     By default there is one rank per GPU or, without GPUs, one per core up to four. With --log
     nothing runs: it says which part of a plan's estimate was off, and corrects that plan's cluster.
     """
+    from shardplan.config.load import is_cluster_file
     from shardplan.files import write_atomically
     from shardplan.jobs.machine import this_machine
     from shardplan.jobs.rank import run_as_rank
 
     if output.is_dir():
         raise InputError(f"The output {output} is a folder. Name a file, such as cluster.toml.")
+    if output.is_file() and not is_cluster_file(output):
+        raise InputError(
+            f"The output {output} is not a cluster file, and would be lost. Name a new file, such "
+            "as cluster.toml, and then give that as `file` in the config's [cluster]."
+        )
     meeting = master_addr, master_port, rdzv_endpoint, rdzv_id, rdzv_backend
     flags = Flags(nnodes, node_rank, nproc_per_node, *meeting)
     if plan and not log:
@@ -58,7 +65,7 @@ def command(
     if log:
         if cpu or flags != Flags():
             raise InputError("--log starts no ranks, so it takes no --cpu and no launch flags.")
-        text = _from_log(*_log_and_plan(log, plan, output))
+        text = _from_log(*_log_and_plan(log, plan))
     elif is_a_rank(os.environ):
         launching.refuse_flags(flags)
         text = run_as_rank("calibrate", {"on_cpu": cpu})
@@ -78,7 +85,7 @@ def command(
         out.print(f"Wrote {output}. Name it as `file` in a config's [cluster].", soft_wrap=True)
 
 
-def _log_and_plan(log_path: Path, path: Path | None, output: Path) -> tuple["Log", "Plan", Path]:
+def _log_and_plan(log_path: Path, path: Path | None) -> tuple["Log", "Plan", Path]:
     """It needs no torch, so a wrong file is refused at once."""
     from shardplan.jobs.step_log import read_log
     from shardplan.plan.io import runnable_plan
@@ -94,8 +101,6 @@ def _log_and_plan(log_path: Path, path: Path | None, output: Path) -> tuple["Log
             f"{log_path} is the log of another plan than {path} holds now. Give the plan that ran "
             "with --plan, or log a run of this one."
         )
-    if output.exists() and any(output.samefile(each) for each in (path, log_path)):
-        raise InputError(f"The output {output} would overwrite an input. Name another file.")
     return log, plan, path
 
 
@@ -120,20 +125,25 @@ def _from_log(log: "Log", plan: "Plan", path: Path) -> str:
 
 
 def _print_lesson(lesson: "Lesson") -> None:
-    from shardplan.config.units import format_seconds
     from shardplan.report.sections import Figure, Section
     from shardplan.report.terminal import table
 
     rows: list[list[Any]] = [
-        [name, *(Figure(each, "-" * (each < 0) + format_seconds(abs(each))) for each in seconds)]
+        [name, *(Figure(each, format_seconds(each)) for each in seconds)]
         for name, *seconds in (*lesson.findings, lesson.step)
     ]
     out.print(table(Section("", ["", "estimated", "measured"], rows)), "")
     if lesson.findings:
         worst = max(lesson.findings, key=lambda each: abs(each.measured_s - each.estimated_s))
-        gap = worst.measured_s - worst.estimated_s
-        way = "longer" if gap > 0 else "shorter"
-        out.print(f"Furthest off: {worst.part}, {format_seconds(abs(gap))} {way} than estimated.")
+        gap = _longer_or_shorter(worst.measured_s - worst.estimated_s)
+        out.print(f"Furthest off: {worst.part}, {gap} than estimated.")
+    if lesson.unexplained_s:
+        gap = _longer_or_shorter(lesson.unexplained_s)
+        out.print(f"The step was {gap} than its parts explain, so all rates change alike.")
     out.print(
         f"With these figures the step is estimated at {format_seconds(lesson.corrected_s)}.\n"
     )
+
+
+def _longer_or_shorter(seconds: float) -> str:
+    return f"{format_seconds(abs(seconds))} {'longer' if seconds > 0 else 'shorter'}"

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from shardplan.config.cluster import cluster_notes
+from shardplan.config.cluster import Cluster, cluster_notes
 from shardplan.config.devices import preset_name
 from shardplan.config.model import MODEL_SOURCES, Config
 from shardplan.config.neighbours import read_neighbours
@@ -23,6 +23,7 @@ from shardplan.errors import InputError
 _REFERENCE_KEYS = [("model", name) for name in ("factory", "inputs", "transform", "loss")]
 _SHARED_WITH = "cluster", "shared_with"
 _PATH_KEYS = [("model", "hf"), ("cluster", "file"), _SHARED_WITH, *_REFERENCE_KEYS]
+_CHOSEN_FOR_A_JOB = "device", "nodes", "devices_per_node", "memory_limit"
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,8 @@ def load_config(
             raise InputError(f"{place}: cluster.shared_with: {error}") from None
         config = Config.model_validate(data)
     notes = cluster_notes(config.cluster, set(data["cluster"]))
-    if cluster_file and (other := _other_device(cluster_file, config.cluster.device)):
-        notes.append(
-            f"{cluster_file.path} is for {other}, and its figures replace those of "
-            f"{config.cluster.device}. Remove cluster.file to plan with that preset."
-        )
+    if cluster_file:
+        notes += _cluster_file_notes(cluster_file, config.cluster.device, inherited)
     return LoadedConfig(
         config,
         directory,
@@ -196,6 +194,29 @@ def _read_cluster_file(
             f"{place}: cluster.file: there is no {path}; the path is relative to the config"
         )
     return read_toml(path, "cluster")
+
+
+def is_cluster_file(path: Path) -> bool:
+    try:
+        return _figures_in(read_toml(path, "cluster")).keys() <= Cluster.model_fields.keys()
+    except InputError:
+        return False
+
+
+def _cluster_file_notes(file: TomlFile, device: str, inherited: set[KeyPath]) -> list[str]:
+    notes = []
+    if other := _other_device(file, device):
+        notes.append(
+            f"{file.path} is for {other}, and its figures replace those of {device}. "
+            "Remove cluster.file to plan with that preset."
+        )
+    for name in _figures_in(file):
+        if ("cluster", name) not in inherited and name not in _CHOSEN_FOR_A_JOB:
+            notes.append(
+                f"The config's cluster.{name} overrides that of {file.path}. "
+                "Remove it to plan with the file's figure."
+            )
+    return notes
 
 
 def _other_device(file: TomlFile, device: str) -> str | None:

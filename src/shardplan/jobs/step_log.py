@@ -51,6 +51,8 @@ class Log:
     is_alone: bool = False
     parts_s: tuple[tuple[Part, float], ...] = ()
     plan_digest: str | None = None
+    profiled_s: float = 0
+    """The time of the step that `parts_s` are of."""
 
     def is_of(self, plan: Plan) -> bool:
         return self.plan_digest in (None, plan_digest(plan))
@@ -70,11 +72,11 @@ def read_log(path: Path) -> Log:
         records: list[dict[str, Any]] = [json.loads(line) for line in lines if line.strip()]
         times = [_seconds(each["time_s"]) for each in records if each["step"] > PROFILED_STEP]
         about = next((each for each in records if "parts_s" in each), None)
-        if times and about:
+        if times and statistics.median(times) and about:
             parts = [(p, _seconds(s)) for p, s in about["parts_s"].items() if p in get_args(Part)]
             plan, is_alone = Path(about["plan"]), bool(about["one_rank"])
-            digest = about.get("plan_digest")
-            return Log(statistics.median(times), plan, is_alone, tuple(parts), digest)
+            digest, profiled_s = about.get("plan_digest"), _seconds(about["time_s"])
+            return Log(statistics.median(times), plan, is_alone, tuple(parts), digest, profiled_s)
     except (ValueError, TypeError, KeyError, AttributeError):
         raise InputError(f"{path} is not a log that `shardplan apply --log` wrote.") from None
     if not times or not statistics.median(times):

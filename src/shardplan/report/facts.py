@@ -261,8 +261,9 @@ def gain(plan: Plan) -> str:
     recipe = figures.best_recipe(plan)
     if recipe is None:
         leanest = min(plan.baselines, key=lambda baseline: baseline.peak_memory_bytes)
+        other = "other " if plan.config.recipe else ""
         return (
-            f"no hand recipe fits; the leanest, {leanest.name}, needs an estimated "
+            f"no {other}hand recipe fits; the leanest, {leanest.name}, needs an estimated "
             f"{format_bytes(leanest.peak_memory_bytes)}"
         )
     speedup = figures.ratio(recipe.step_time_s, plan.estimate.step_time_s)

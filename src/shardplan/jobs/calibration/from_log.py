@@ -27,6 +27,8 @@ class Lesson(NamedTuple):
     cluster: Cluster
     step: Finding
     findings: list[Finding]
+    unexplained_s: float
+    """What no part accounts for, and is spread over all rates."""
     corrected_s: float
     """The step's estimate on `cluster`."""
 
@@ -66,10 +68,12 @@ def learn(plan: Plan, problem: Problem, log: Log) -> Lesson:
     before, estimates = problem.config.cluster, _Estimates(plan, problem, log.is_alone)
     step = Finding("step", estimates.step_s(before), log.step_s)
     findings, factors = [], dict[Part, float]()
-    for part, measured_s in log.parts_s:
+    # On a CPU, whatever slowed the profiled step, such as the profiler, slowed its parts too.
+    scale = log.step_s / max(log.profiled_s, log.step_s) if before.is_cpu else 1
+    for part, profiled_s in log.parts_s:
         if log.is_alone and part == "collectives":
             continue
-        estimated_s = estimates.part_s(before, part)
+        estimated_s, measured_s = estimates.part_s(before, part), scale * profiled_s
         if (
             estimated_s > 0
             and measured_s
@@ -79,20 +83,17 @@ def learn(plan: Plan, problem: Problem, log: Log) -> Lesson:
             factors[part] = measured_s / estimated_s
     cluster = slowed(before, factors)
     # What is left is the host's, if the log has told the other parts and the host can explain it.
-    everything: tuple[Part, ...] = KERNELS if log.is_alone else (*KERNELS, "collectives")
     most = _MOST_FOR_THE_REST if cluster.is_cpu else _MOST_FOR_THE_HOST
-    for name, parts, limit in (
-        ("waiting for the host", HOST if factors else (), most),
-        ("the rest, spread over all rates", everything, _MOST_FOR_THE_REST),
-    ):
-        if closer := _explained_by(parts, limit, cluster, estimates, log.step_s):
-            idle = slowed(cluster, dict.fromkeys(parts, 1 / _MOST_FOR_THE_REST))
-            others_s = estimates.step_s(idle if parts == HOST else cluster)
-            found = estimates.step_s(cluster) - others_s, log.step_s - others_s
-            findings.append(Finding(name, *found))
-            cluster = closer
-            break
-    return Lesson(cluster, step, findings, estimates.step_s(cluster))
+    if factors and (closer := _explained_by(HOST, most, cluster, estimates, log.step_s)):
+        others_s = estimates.step_s(slowed(cluster, dict.fromkeys(HOST, 1 / _MOST_FOR_THE_REST)))
+        waits = estimates.step_s(cluster) - others_s, log.step_s - others_s
+        findings.append(Finding("waiting for the host", *waits))
+        return Lesson(closer, step, findings, 0, estimates.step_s(closer))
+    everything: tuple[Part, ...] = KERNELS if log.is_alone else (*KERNELS, "collectives")
+    if closer := _explained_by(everything, _MOST_FOR_THE_REST, cluster, estimates, log.step_s):
+        unexplained_s = log.step_s - estimates.step_s(cluster)
+        return Lesson(closer, step, findings, unexplained_s, estimates.step_s(closer))
+    return Lesson(cluster, step, findings, 0, estimates.step_s(cluster))
 
 
 def _explained_by(

@@ -169,7 +169,7 @@ def recipes(plan: Plan) -> Section:
         for b in sorted(plan.baselines, key=lambda b: (not b.fits, b.step_time_s))
     ]
     headers = ["Recipe", "Step", "Against plan", "Peak", "Fits"]
-    note = "Each at its best settings, estimated by the same simulator."
+    note = "Each is tuned by the same simulator. Only the fastest get a chunked loss and offload."
     return Section("Hand recipes", headers, [own, *rows] if rows else [], note)
 
 
