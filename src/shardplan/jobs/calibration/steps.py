@@ -27,6 +27,9 @@ from shardplan.search.planner import solve
 from shardplan.search.problem import Problem
 
 _ROUNDS, _SWEEPS = 9, 5
+_SECONDS_ON_CPUS = 40
+"""Cores that a machine shares change their speed for seconds at a time, and ranks that wait for
+one another feel every such spell."""
 _DEPTH, _MICRO_BATCHES = 4, 2
 _MOST_CORRECTION = 100
 _LEAST_OF_A_PROBED_RATE = 0.5
@@ -98,18 +101,26 @@ class _Run:
         return self._problem.with_cluster(cluster).evaluate(self._decisions).seconds
 
 
+def _medians_after(rounds: int, runs: list[_Run], device: torch.device) -> list[float]:
+    """Of each run's steps so far, on the slowest rank. The first step warms up."""
+    # They take turns, so that a change in the machine's load falls on all alike.
+    for run in runs * rounds:
+        run.step()
+    medians = [statistics.median(run.times[1:]) for run in runs]
+    slowest = torch.tensor(medians, dtype=torch.float64, device=device)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return slowest.tolist()
+
+
 def fitted_to_steps(cluster: Cluster, device: torch.device) -> Cluster:
     """Call on every rank."""
     runs = [_Run(trial, cluster) for trial in _trials(cluster)]
-    # They take turns, so that a change in the machine's load falls on all alike.
-    for run in runs * (1 + _ROUNDS):
-        run.step()
-    medians = [statistics.median(run.times[1:]) for run in runs]
-    measured = torch.tensor(medians, dtype=torch.float64, device=device)
-    dist.all_reduce(measured, dist.ReduceOp.MAX)
+    measured = _medians_after(1 + _ROUNDS, runs, device)
+    if cluster.is_cpu and cluster.nodes == 1 < cluster.devices:
+        measured = _medians_after(int(_SECONDS_ON_CPUS / sum(measured)), runs, device)
     # Each run has a little of the others' parts too, so they are fitted in turn until that settles.
     factors: dict[Part, float] = {}
-    for run, seconds in [*zip(runs, measured.tolist(), strict=True)] * _SWEEPS:
+    for run, seconds in [*zip(runs, measured, strict=True)] * _SWEEPS:
         factor = factor_for(seconds, partial(run.estimate, cluster, factors), _MOST_CORRECTION)
         for part in run.trial.parts:
             factors[part] = factor if part in HOST else max(factor, _LEAST_OF_A_PROBED_RATE)
