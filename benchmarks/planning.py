@@ -32,6 +32,7 @@ from shardplan.search.best_first import Search
 from shardplan.search.planner import solve
 from shardplan.search.problem import Problem
 
+FLOOR = Path(__file__).with_name("floor.py")
 GIVEN_MESH = "search.mesh=[8,8]"
 MOST_BYTES = 1.5e9
 MISSED = []
@@ -80,7 +81,7 @@ def timed(*arguments, cache_name=None) -> Run:
 
 @cache
 def floor(model) -> Run:
-    return timed(Path(__file__).with_name("floor.py"), Scenario(model).config)
+    return timed(FLOOR, Scenario(model).config)
 
 
 @cache
@@ -130,10 +131,11 @@ def time_one_line():
         "--tokens",
         "1e9",
     ]
-    run = timed("-m", "shardplan.cli.main", "plan", "--model", folder / "config.json", *flags)
-    timing(
-        "the README's one line, cold", run, timed(Path(__file__).with_name("floor.py"), config), 1
-    )
+    command = ["-m", "shardplan.cli.main", "plan", "--model", folder / "config.json", *flags]
+    # A shared machine's speed drifts by more than this row's margin, so the two take turns.
+    pairs = [(timed(*command), timed(FLOOR, config)) for _ in range(3)]
+    run, against = sorted(pairs, key=lambda pair: pair[0].seconds / pair[1].seconds)[1]
+    timing("the README's one line, cold", run, against, 1)
 
 
 def time_new_models():

@@ -169,7 +169,9 @@ class Tuner:
     def may_fit_given(self, other: Evaluated) -> bool:
         """`other` is this recipe with another micro-batch count. Activations scale with it."""
         scale = other.decisions.micro_batches / self._candidate.micro_batches
-        return other.simulation.peak.memory["activations"] * scale < other.limit
+        memory = other.simulation.peak.memory
+        state = memory["parameters"] + memory["optimizer"]
+        return state + memory["activations"] * scale < other.limit
 
     @property
     def may_win(self) -> bool:
