@@ -42,8 +42,8 @@ accuracy: $(INSTALLED)
 	$(SCRIPT) benchmarks/dry_runs.py
 	$(SCRIPT) benchmarks/kernel_times.py
 	$(SCRIPT) benchmarks/collectives.py
-	$(SCRIPT) benchmarks/ranking.py
 	$(SCRIPT) benchmarks/published_runs.py --plot docs/published-runs.svg
+	$(SCRIPT) benchmarks/ranking.py
 
 speed: $(INSTALLED)
 	$(SCRIPT) benchmarks/step_speed.py
